@@ -1,0 +1,133 @@
+"""The few trio building blocks that the job queue and the notify queue share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from contextvars import copy_context
+from time import perf_counter
+
+import trio
+
+
+class Budget:
+    """About a millisecond of real time that a group of tasks may use between yields.
+
+    A yield costs as much as a whole job, so hot loops write
+    `if perf_counter() > budget.until: await budget.renew()`.
+    """
+
+    __slots__ = ("until",)
+    SECONDS = 0.001
+
+    def __init__(self) -> None:
+        self.until = 0.0
+
+    async def renew(self) -> None:
+        """Let other tasks run. Never raises `Cancelled`."""
+        spent = self.until
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        # Only the first task to come back renews it, or a hundred tasks would get a millisecond each.
+        if self.until == spent:
+            self.until = perf_counter() + self.SECONDS
+
+
+class Wakeup:
+    """A reusable event for one waiting task. A `set` while nobody waits ends the next `wait`."""
+
+    __slots__ = ("_task", "is_set")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._task: trio.lowlevel.Task | None = None
+
+    def set(self) -> None:
+        self.is_set = True
+        if (task := self._task) is not None:
+            self._task = None
+            trio.lowlevel.reschedule(task)
+
+    async def wait(self, deadline: float = math.inf) -> None:
+        if self.is_set:
+            await trio.lowlevel.checkpoint()
+        elif deadline == math.inf:
+            self._task = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(self._abort)
+        else:
+            with trio.move_on_at(deadline):
+                await self.wait()
+        self.is_set = False
+
+    def _abort(self, _: object) -> trio.lowlevel.Abort:
+        self._task = None
+        return trio.lowlevel.Abort.SUCCEEDED
+
+
+class CleanContext:
+    """Keeps the context variables that one run sets from the next run in the same task."""
+
+    __slots__ = ("_original", "_size", "_task", "_values")
+
+    def __init__(self) -> None:
+        self._task = trio.lowlevel.current_task()
+        self._original = copy_context()
+        self._values = tuple(self._original.items())
+        self._size = len(self._values)
+
+    def is_dirty(self) -> bool:
+        context = self._task.context
+        if len(context) != self._size:
+            return True
+        for variable, value in self._values:  # noqa: SIM110 - any() would cost a generator for each run
+            if context.get(variable) is not value:
+                return True
+        return False
+
+    async def reset(self) -> None:
+        self._task.context = self._original.copy()
+        # trio reads a task's context when it resumes it.
+        await trio.lowlevel.cancel_shielded_checkpoint()
+
+
+@asynccontextmanager
+async def open_plain_nursery() -> AsyncIterator[trio.Nursery]:
+    """A nursery whose tasks end with the block, and from which a lone exception leaves as itself."""
+    errors: list[BaseException] = []
+    try:
+        async with trio.open_nursery() as nursery:
+            try:
+                yield nursery
+            except trio.Cancelled:
+                raise
+            except BaseException as error:
+                if only_cancelled(error):
+                    raise
+                errors.append(error)
+            nursery.cancel_scope.cancel()
+    except BaseException as raised:
+        inner = raised.exceptions if isinstance(raised, BaseExceptionGroup) else (raised,)
+        errors += (error for error in inner if not only_cancelled(error))
+        if not errors:
+            errors.append(inner[0])
+    try:
+        if errors:
+            raise errors[0] if len(errors) == 1 else BaseExceptionGroup("several tasks failed", errors)
+    finally:
+        errors.clear()
+
+
+def only_cancelled(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(only_cancelled, error.exceptions))
+    return isinstance(error, trio.Cancelled)
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether this is trio or the user stopping the task, as opposed to a failure of its code."""
+    kinds = (trio.Cancelled, KeyboardInterrupt)
+    return (
+        error.subgroup(kinds) is not None
+        if isinstance(error, BaseExceptionGroup)
+        else isinstance(error, kinds)
+    )

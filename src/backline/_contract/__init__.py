@@ -1,0 +1,1 @@
+"""What a job promises: processors, routers, middleware, validation and schemas."""

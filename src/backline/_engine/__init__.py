@@ -1,0 +1,1 @@
+"""The moving parts: dispatcher, processor tasks, job handles and the link to the store."""

@@ -1,0 +1,1 @@
+"""Records, states, errors and policies: plain data, no I/O."""

@@ -1,0 +1,178 @@
+"""Every error that Backline raises, and those that handlers raise to steer it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from .options import Duration, seconds
+
+if TYPE_CHECKING:
+    from .record import JobRecord
+
+
+class WorkerError(Exception):
+    """The base of Backline's errors: a message, a machine-readable code and optional details."""
+
+    code = "WORKER_ERROR"
+
+    def __init__(self, message: str, code: str | None = None, details: Any = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.details = details
+        if code is not None:
+            self.code = code
+
+    def to_json(self) -> dict[str, Any]:
+        return {"error": {"code": self.code, "message": self.message, "details": self.details}}
+
+
+class _FixedCodeError(WorkerError):
+    def __init__(self, message: str, details: Any = None, *, code: str | None = None) -> None:
+        super().__init__(message, code, details)
+
+
+class ValidationError(_FixedCodeError):
+    """Data does not fit its type. `details` is `{"errors": [{"path": ..., "message": ...}]}`."""
+
+    code = "VALIDATION_ERROR"
+
+
+class ProcessingError(_FixedCodeError):
+    """A known failure. `Retry(on=...)` sees a returned `Err` of text as one."""
+
+    code = "PROCESSING_ERROR"
+
+
+class NonRetryableError(_FixedCodeError):
+    """Raise it in a handler to end the job, whatever attempts remain."""
+
+    code = "NON_RETRYABLE_ERROR"
+
+
+class RetryableError(_FixedCodeError):
+    """Raise it in a handler to ask for a retry, after `retry_after` if that is given."""
+
+    code = "RETRYABLE_ERROR"
+
+    def __init__(
+        self,
+        message: str,
+        retry_after: Duration | None = None,
+        details: Any = None,
+        *,
+        code: str | None = None,
+    ) -> None:
+        super().__init__(message, details, code=code)
+        self.retry_after = None if retry_after is None else seconds("retry_after", retry_after)
+
+
+class Snooze(WorkerError):
+    """Raise it in a handler to put the run back for later without spending an attempt."""
+
+    code = "SNOOZE"
+
+    def __init__(self, seconds: Duration) -> None:
+        self.seconds = _snooze_length(seconds)
+        super().__init__(f"snoozed for {self.seconds:g} s")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.seconds,)
+
+
+def _snooze_length(value: Duration) -> float:
+    return seconds("Snooze seconds", value)
+
+
+class _JobEndedError(WorkerError):
+    def __init__(self, message: str, record: JobRecord) -> None:
+        super().__init__(message, details=record.error_details)
+        self.record = record
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.message, self.record), self.__dict__
+
+
+class JobFailedError(_JobEndedError):
+    """The job failed for good. `error` is what its handler returned in an `Err`, if it did."""
+
+    code = "JOB_FAILED"
+    error: Any = None
+
+
+class JobCancelledError(_JobEndedError):
+    """The job was cancelled, so it has no result."""
+
+    code = "JOB_CANCELLED"
+
+
+class JobNotFoundError(WorkerError):
+    """The store knows no such job: it was never added, or it has been pruned."""
+
+    code = "JOB_NOT_FOUND"
+
+    @classmethod
+    def of(cls, job_id: str) -> JobNotFoundError:
+        return cls(
+            f"no job {job_id!r} in the store; check the id, or keep finished jobs longer with retention=",
+            details={"job_id": job_id},
+        )
+
+
+class InvalidTransitionError(WorkerError):
+    """The job's state does not allow what was asked."""
+
+    code = "INVALID_TRANSITION"
+
+
+class UnknownProcessorError(WorkerError):
+    """The queue has no such processor."""
+
+    code = "UNKNOWN_PROCESSOR"
+
+
+class QueueFullError(WorkerError):
+    """The processor already has `max_waiting` jobs waiting."""
+
+    code = "QUEUE_FULL"
+
+    @classmethod
+    def of(cls, processor: str, limit: int) -> QueueFullError:
+        return cls(
+            f"processor {processor!r} already has max_waiting={limit} jobs waiting; "
+            "add with wait=True, try later or raise the limit",
+            details={"processor": processor, "max_waiting": limit},
+        )
+
+
+class QueueClosedError(WorkerError):
+    """The queue's block has ended."""
+
+    code = "QUEUE_CLOSED"
+
+    def __init__(self, message: str = "the queue is closed; use it inside its `async with` block") -> None:
+        super().__init__(message)
+
+
+class LaggedError(WorkerError):
+    """An event stream fell too far behind and has lost events."""
+
+    code = "LAGGED"
+
+
+class StoreError(WorkerError):
+    """The store refused or did not answer. Jobs in `job_ids` may or may not have been stored."""
+
+    code = "STORE_ERROR"
+
+    def __init__(
+        self, message: str, code: str | None = None, details: Any = None, *, job_ids: Sequence[str] = ()
+    ) -> None:
+        super().__init__(message, code, details)
+        self.job_ids = list(job_ids)
+
+
+class NotifyQueueStoppedError(WorkerError):
+    """The notify queue was stopped before the run that the caller waited for could start."""
+
+    code = "queue_stopped"

@@ -1,0 +1,1 @@
+"""Background duties that run beside the dispatcher."""
