@@ -1,0 +1,1 @@
+"""Benchmarks. Run one from the root of the repository, as in `python -m benchmarks.notify`."""
