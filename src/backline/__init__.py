@@ -1,5 +1,11 @@
 """An event-driven, actor-style job framework for trio."""
 
+from . import result
+from ._contract.builder import ProcessorBuilder, processor
+from ._contract.middleware import CallNext, Middleware, middleware, pipe
+from ._contract.processor import JobSpec, NoPayload, Processor
+from ._contract.router import Router, merge_routers
+from ._contract.schedule import Schedule
 from ._model.errors import (
     InvalidTransitionError,
     JobCancelledError,

@@ -1,0 +1,205 @@
+"""What a handler's signature says: how to call it, and the types of its payload and result."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+import types
+import typing
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableSequence, Sequence
+from inspect import Parameter
+from typing import Any
+
+import attrs
+
+from .._model.result import Err, Ok
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_LIST_LIKE = (list, Sequence, MutableSequence, Collection, Iterable)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def _layers(function: Any) -> Iterator[Any]:
+    """A callable, then whatever it stands for: through partials, decorators and `__call__`."""
+    while True:
+        yield function
+        if isinstance(function, functools.partial):
+            function = function.func
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        elif inspect.isroutine(function) or inspect.isclass(function):
+            return
+        else:
+            function = type(function).__call__
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, _layers(function)))
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def read_signature(function: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    else:
+        return inspect.signature(function)
+
+
+@attrs.frozen
+class HandlerSignature:
+    """A handler's parameters, checked, and the namespaces in which its annotations were written."""
+
+    handler: Callable[..., Any]
+    signature: inspect.Signature
+    payload: Parameter | None
+    context: Parameter | None
+    global_names: dict[str, Any]
+    local_names: dict[str, Any]
+
+    @classmethod
+    def of(cls, handler: Callable[..., Any]) -> HandlerSignature:
+        layers = list(_layers(handler))
+        outermost = next(filter(inspect.isroutine, layers), handler)
+        if inspect.isgeneratorfunction(outermost) or inspect.isasyncgenfunction(outermost):
+            raise TypeError(
+                f"handler {name_of(handler)!r} is a generator, so calling it would run nothing; "
+                "return one result, and report along the way with ctx.update_progress()"
+            )
+        signature = read_signature(handler)
+        payload = _payload_parameter(name_of(handler), signature)
+        written = f"{payload.annotation if payload else ''} {signature.return_annotation}"
+        return cls(
+            handler,
+            signature,
+            payload,
+            signature.parameters.get("ctx"),
+            getattr(layers[-1], "__globals__", {}),
+            _enclosing_names(layers[-1], set(re.findall(r"\w+", written))),
+        )
+
+    def bind(self, takes_payload: bool) -> Callable[[Any, Any], Any]:
+        """A function of `(payload, ctx)` that calls the handler."""
+        handler = self.handler
+        wanted = [p for p in (self.payload if takes_payload else None, self.context) if p is not None]
+        leading = [p for p in self.signature.parameters.values() if p.kind is not Parameter.KEYWORD_ONLY]
+        if not wanted:
+            return lambda payload, ctx: handler()
+        if wanted == leading[: len(wanted)]:
+            if len(wanted) == 2:
+                return handler
+            if takes_payload:
+                return lambda payload, ctx: handler(payload)
+            return lambda payload, ctx: handler(ctx)
+        if wanted[::-1] == leading[: len(wanted)]:
+            return lambda payload, ctx: handler(ctx, payload)
+        if not takes_payload:
+            return lambda payload, ctx: handler(ctx=ctx)
+        if wanted[:1] == leading[:1]:
+            return lambda payload, ctx: handler(payload, ctx=ctx)
+        keyword = wanted[0].name
+        if self.context is None:
+            return lambda payload, ctx: handler(**{keyword: payload})
+        return lambda payload, ctx: handler(**{keyword: payload}, ctx=ctx)
+
+    def input_type(self, *, batch: bool) -> Any:
+        if self.payload is None:
+            return Any
+        hint = self._resolve(self.payload.annotation, "input")
+        return self._item(hint, "take") if batch else hint
+
+    def output_type(self, *, batch: bool) -> Any:
+        hint = _success_type(self._resolve(self.signature.return_annotation, "output"))
+        if not batch:
+            return hint
+        items = (m if m is types.NoneType else self._item(m, "return None or") for m in _members(hint))
+        return _union([_success_type(item) for item in items])
+
+    def _resolve(self, annotation: Any, side: str) -> Any:
+        if annotation is Parameter.empty:
+            return Any
+        holder = types.SimpleNamespace(__annotations__={side: annotation})
+        try:
+            hints = typing.get_type_hints(holder, self.global_names, self.local_names, include_extras=True)
+        except (NameError, AttributeError, SyntaxError, TypeError) as error:
+            raise TypeError(
+                f"the {side} annotation {annotation!r} of handler {name_of(self.handler)!r} cannot be "
+                f"resolved ({error}); define the type before the handler, import it outside "
+                f"`if TYPE_CHECKING`, or give it with processor.{side}(...)"
+            ) from error
+        return hints[side]
+
+    def _item(self, hint: Any, verb: str) -> Any:
+        if hint is Any:
+            return Any
+        origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+        if origin is typing.Annotated:
+            return self._item(arguments[0], verb)
+        if origin not in _LIST_LIKE:
+            raise TypeError(
+                f"batch handler {name_of(self.handler)!r} is annotated with {hint!r}; "
+                f"it must {verb} a list, with one item for each job"
+            )
+        return arguments[0] if arguments else Any
+
+
+def _payload_parameter(handler: str, signature: inspect.Signature) -> Parameter | None:
+    """The one parameter that needs a value, or else the first that can take one by position."""
+    others = [p for p in signature.parameters.values() if p.name != "ctx"]
+    required = [p for p in others if p.default is Parameter.empty and p.kind not in _VARIADIC]
+    if len(required) > 1:
+        raise TypeError(
+            f"handler {handler!r} needs {', '.join(repr(p.name) for p in required)}, but a job has one "
+            "payload; gather the data in one class or dict, and name the Context parameter `ctx`"
+        )
+    positional = [p for p in others if p.kind in (*_POSITIONAL, Parameter.VAR_POSITIONAL)]
+    return next(iter(required + positional), None)
+
+
+def _enclosing_names(function: Any, wanted: set[str]) -> dict[str, Any]:
+    """The wanted names from the scopes around a function, which are gone when annotations are resolved."""
+    found: dict[str, Any] = {}
+    qualified_name = getattr(function, "__qualname__", "")
+    frame = inspect.currentframe() if "." in qualified_name else None
+    while frame is not None:
+        in_module = frame.f_globals is getattr(function, "__globals__", None)
+        if in_module and qualified_name.startswith(frame.f_code.co_qualname + "."):
+            found = {name: value for name, value in frame.f_locals.items() if name in wanted} | found
+        frame = frame.f_back
+    return found
+
+
+def _members(hint: Any) -> list[Any]:
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return [member for argument in typing.get_args(hint) for member in _members(argument)]
+    if type(hint).__name__ == "TypeAliasType":
+        return _members(hint.__value__)
+    return [types.NoneType if hint is None else hint]
+
+
+def _union(members: list[Any]) -> Any:
+    return Any if not members or Any in members else typing.Union[tuple(members)]  # noqa: UP007
+
+
+def _success_type(hint: Any) -> Any:
+    """What a job's result is when its handler returns `hint`: without `Err`, and out of its `Ok`."""
+    members = _members(hint)
+    kinds = [typing.get_origin(member) or member for member in members]
+    if not any(kind in (Ok, Err, typing.NoReturn, typing.Never) for kind in kinds):
+        return hint
+    values = []
+    for member, kind in zip(members, kinds, strict=True):
+        if kind is Ok:
+            value = next(iter(typing.get_args(member)), Any)
+            values.append(Any if isinstance(value, typing.TypeVar) else value)
+        elif kind not in (Err, typing.NoReturn, typing.Never):
+            values.append(member)
+    return _union(values)
