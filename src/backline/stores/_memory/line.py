@@ -1,0 +1,121 @@
+"""One processor's waiting runs, in the order in which they are claimed.
+
+A cancelled run is not searched for. It stays where it is and is skipped, which is safe because a run
+that has left `waiting` that way never returns to it.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from heapq import heapify, heappop, heappush
+from itertools import count
+
+from ..._model.run import Run
+from ..._model.states import WAITING, JobState
+from .shelf import Shelf
+
+# Unix time as a float is only good to a quarter of a microsecond; a timer must not miss by that.
+CLOCK_TOLERANCE = 1e-6
+
+
+class Line:
+    def __init__(self, processor: str, shelves: dict[JobState, Shelf]) -> None:
+        self.processor = processor
+        self.shelves = shelves
+        self.counts = dict.fromkeys(JobState, 0)
+        self.paused = False
+        #: Cancelled runs that still hold a key.
+        self.lingering = 0
+        #: A worker may be asleep because the last claim left nothing in line.
+        self.ran_dry = True
+        # The default priority is nearly every job's, and a deque is smaller and quicker than a heap.
+        self._plain: deque[Run] = deque()
+        self._ranked: list[tuple[int, int, Run]] = []
+        self._last_chance: deque[Run] = deque()
+        self._delayed: list[tuple[float, int, Run]] = []
+        self._in_backoff: set[Run] = set()
+        self._places = count(1)
+        self._cancelled = 0
+
+    def join(self, run: Run, now: float) -> bool:
+        """Take in a waiting run. Return whether workers need to hear of it."""
+        if run.run_at > now:
+            heappush(self._delayed, (run.run_at, run.seq, run))
+            if run.tries.backoff:
+                self._in_backoff.add(run)
+            return self._delayed[0][2] is run
+        if run.tries.last_chance:
+            self._last_chance.append(run)
+            return True
+        if run.terms.priority:
+            heappush(self._ranked, (-run.terms.priority, next(self._places), run))
+        else:
+            self._plain.append(run)
+        return self.ran_dry
+
+    def rejoin_at_front(self, run: Run) -> None:
+        if run.tries.last_chance:
+            self._last_chance.appendleft(run)
+        elif run.terms.priority:
+            heappush(self._ranked, (-run.terms.priority, -next(self._places), run))
+        else:
+            self._plain.appendleft(run)
+
+    def take(self, limit: int, last_chance: bool, now: float) -> list[Run]:
+        plain, ranked, delayed = self._plain, self._ranked, self._delayed
+        while delayed and delayed[0][0] <= now + CLOCK_TOLERANCE:
+            run = heappop(delayed)[2]
+            self._in_backoff.discard(run)
+            self.join(run, run.run_at)
+        runs = []
+        if last_chance and limit and self.last_chance_waits():
+            runs.append(self._last_chance.popleft())
+            limit -= 1
+        while limit:
+            if ranked and (ranked[0][0] < 0 or not plain):
+                run = heappop(ranked)[2]
+            elif plain:
+                run = plain.popleft()
+            else:
+                break
+            if run.state is WAITING:
+                runs.append(run)
+                limit -= 1
+        return runs
+
+    def due_in(self, now: float) -> float | None:
+        """0 if a run is in line, else seconds until the first delayed one is due."""
+        plain = self._plain
+        while plain:
+            if plain[0].state is WAITING:
+                return 0.0
+            plain.popleft()
+        for heap in self._ranked, self._delayed:
+            while heap and heap[0][2].state is not WAITING:
+                heappop(heap)
+        if self._ranked:
+            return 0.0
+        return max(self._delayed[0][0] - now, 0.0) if self._delayed else None
+
+    def last_chance_waits(self) -> bool:
+        runs = self._last_chance
+        while runs and runs[0].state is not WAITING:
+            runs.popleft()
+        return bool(runs)
+
+    def has_more_to_come(self, now: float, within: float) -> bool:
+        due_in = self.due_in(now)
+        soon = due_in is not None and due_in <= max(within, 0) + CLOCK_TOLERANCE
+        return soon or bool(self._in_backoff) or self.last_chance_waits()
+
+    def skip(self, run: Run) -> None:
+        """Note that a waiting run was cancelled, and sweep once such runs outnumber the rest."""
+        self._in_backoff.discard(run)
+        self._cancelled += 1
+        if self._cancelled > self.counts[WAITING]:
+            self._cancelled = 0
+            self._plain = deque(run for run in self._plain if run.state is WAITING)
+            self._ranked = [entry for entry in self._ranked if entry[2].state is WAITING]
+            self._delayed = [entry for entry in self._delayed if entry[2].state is WAITING]
+            heapify(self._ranked)
+            heapify(self._delayed)

@@ -1,0 +1,46 @@
+"""The rare parts of a run as JSON-ready data, for stores that write them down."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._model.run import DEFAULT_TERMS, Failure, ProgressMark, Terms
+from .._model.states import JobErrorCode
+
+_KEPT_TERMS = ("priority", "timeout", "headers", "after", "key", "tick", "named")
+
+
+def dump_terms(terms: Terms) -> dict[str, Any]:
+    """Only what differs from the default, so most jobs give an empty dict."""
+    plain = {
+        name: value for name in _KEPT_TERMS if (value := getattr(terms, name)) != getattr(DEFAULT_TERMS, name)
+    }
+    if terms.headers:
+        plain["headers"] = dict(terms.headers)
+    if terms.timeout is not None:
+        # Strict JSON has no infinity.
+        plain["timeout"] = str(terms.timeout) if terms.timeout == float("inf") else terms.timeout
+    return plain
+
+
+def load_terms(plain: dict[str, Any]) -> Terms:
+    if not plain:
+        return DEFAULT_TERMS
+    timeout = float(plain["timeout"]) if "timeout" in plain else None
+    return Terms(**{**plain, "after": tuple(plain.get("after", ())), "timeout": timeout})
+
+
+def dump_failure(failure: Failure) -> dict[str, Any]:
+    return {name: getattr(failure, name) for name in ("code", "message", "details", "traceback", "kind")}
+
+
+def load_failure(plain: dict[str, Any]) -> Failure:
+    return Failure(**{**plain, "code": JobErrorCode(plain["code"])})
+
+
+def dump_progress(mark: ProgressMark) -> dict[str, Any]:
+    return {"percent": mark.percent, "detail": mark.detail, "at": mark.at}
+
+
+def load_progress(plain: dict[str, Any]) -> ProgressMark:
+    return ProgressMark(**plain)

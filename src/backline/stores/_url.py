@@ -1,0 +1,52 @@
+"""From the value of `store=` to a store."""
+
+from __future__ import annotations
+
+import re
+from typing import NoReturn
+from urllib.parse import unquote, urlsplit
+
+from .._model import options
+from .._model.errors import StoreError
+from ._memory import MemoryStore
+from .port import Store
+
+_FORMS = "sqlite:///jobs.db, sqlite:////absolute/jobs.db, file:spool, file:///absolute/spool or redis://host:6379/0"
+
+
+def as_store(store: Store | str | None, *, create: bool = True) -> Store:
+    """With `create=False`, a database or folder that is missing fails to open instead of being made."""
+    if store is None:
+        return MemoryStore()
+    if not isinstance(store, str):
+        return options.instance("store", store, Store, f"give None, a store object or a URL such as {_FORMS}")
+    scheme = store.partition(":")[0].lower()
+    if scheme in ("redis", "rediss"):
+        from ._redis import RedisStore
+
+        return RedisStore(store)
+    if scheme == "sqlite" and store[len(scheme) :].startswith(":///"):
+        from ._sqlite import SQLiteStore
+
+        return SQLiteStore(_path_in(store).removeprefix("/") or _refuse(store), create=create)
+    if scheme == "file":
+        from ._files import FileStore
+
+        return FileStore(_path_in(store) or _refuse(store), create=create)
+    return _refuse(store)
+
+
+def _path_in(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        _refuse(url)
+    if parts.netloc not in ("", "localhost") or parts.query or parts.fragment:
+        _refuse(url, " (a path takes no host or options; write ? as %3F and # as %23)")
+    return unquote(parts.path)
+
+
+def _refuse(url: str, hint: str = "") -> NoReturn:
+    # Whatever could be a password: all before the last @, and the query.
+    shown = re.sub(r"\?.*", "?...", re.sub(r"(^\w+:/*)?.*@", r"\1***@", url, flags=re.S), flags=re.S)
+    raise StoreError(f"store={shown!r} is not a store's URL{hint}; give one such as {_FORMS}") from None
