@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from types import NoneType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 import attrs
 
 from .._model import options as check
 from .middleware import AnyMiddleware, error_types, flatten
-from .processor import Processor, checked_options
+from .processor import MISSING, Processor, ProcessorOptions, checked_options
 from .schedule import Schedule
 from .signature import HandlerSignature, name_of
+
+if TYPE_CHECKING:
+    from .._model.policies import Batch
+    from .decorators import BatchDecorator, Decorator
 
 
 @attrs.frozen(eq=False)
@@ -21,20 +25,42 @@ class ProcessorBuilder:
 
     _settings: Mapping[str, Any] = attrs.field(factory=dict)
 
-    def __call__(self, handler: Any = None, /, **options: Any) -> Any:
-        """Make a processor of `handler` or, without one, a builder with these options."""
-        builder = self._with(**checked_options(options))
-        return builder if handler is None else builder._build(handler)
+    if TYPE_CHECKING:
 
-    task = __call__
+        @property
+        def __call__(self) -> Decorator[ProcessorBuilder]: ...
+        @property
+        def task(self) -> Decorator[ProcessorBuilder]: ...
 
-    def queue(self, queue: str, /, **options: Any) -> Any:
+    else:
+
+        def __call__(self, handler=MISSING, /, **options):
+            """Make a processor of `handler` or, without one, a builder with these options."""
+            builder = self._with(**checked_options(options))
+            return builder if handler is MISSING else builder._build(handler)
+
+        task = __call__
+
+    @overload
+    def queue(
+        self, queue: str, /, *, batch: Batch, **options: Unpack[ProcessorOptions]
+    ) -> BatchDecorator: ...
+    @overload
+    def queue(self, queue: str, /, **options: Unpack[ProcessorOptions]) -> ProcessorBuilder: ...
+    def queue(self, queue: str, /, **options: Any) -> object:
         """Put the processor in a named queue, which `open_queue(queues=[...])` can pick."""
-        return self._with(queue=check.text("queue", queue))(**options)
+        return self._with(queue=check.text("queue", queue), **checked_options(options))
 
-    def cron(self, pattern: str, *, timezone: str = "UTC", catch_up: bool = True, **options: Any) -> Any:
+    def cron(
+        self,
+        pattern: str,
+        *,
+        timezone: str = "UTC",
+        catch_up: bool = True,
+        **options: Unpack[ProcessorOptions],
+    ) -> ProcessorBuilder:
         """Run the processor on a schedule: five fields, six with seconds first, or `@daily` and its kin."""
-        return self._with(schedule=Schedule(pattern, timezone, catch_up))(**options)
+        return self._with(schedule=Schedule(pattern, timezone, catch_up), **checked_options(options))
 
     def use(self, *middleware: AnyMiddleware) -> ProcessorBuilder:
         """Wrap the handler in more middleware, inside what is already there."""

@@ -50,8 +50,7 @@ def read_signature(function: Callable[..., Any]) -> inspect.Signature:
         from annotationlib import Format
 
         return inspect.signature(function, annotation_format=Format.FORWARDREF)
-    else:
-        return inspect.signature(function)
+    return inspect.signature(function)
 
 
 @attrs.frozen
