@@ -1,0 +1,122 @@
+"""The memory store's logic behind the manners of a durable store."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+import attrs
+
+from ..._model.run import Failure, Lease, Outcome, ProgressMark, Run
+from ..port import Changed, Claimed, Query, Settled
+from .store import MemoryStore
+
+
+class DetachedMemoryStore(MemoryStore):
+    """Shares no `Run` with its callers: it copies runs in and out, and stamps those that it is given."""
+
+    blocking = True
+    capacity = math.inf
+
+    def __init__(self) -> None:
+        super().__init__(serialize=True)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def _copy_out(self, stored: Run) -> Run:
+        return stored.copy()
+
+    def _stamp(self, given: Run, stored: Run) -> None:
+        stamp(given, stored)
+
+    def add(self, runs: Sequence[Run], limits: Mapping[str, int]) -> Mapping[int, Run]:
+        with self._lock:
+            copies = [run.copy() for run in runs]
+            duplicates = super().add(copies, limits)
+            for index, (given, stored) in enumerate(zip(runs, copies, strict=True)):
+                if index not in duplicates:
+                    self._stamp(given, stored)
+            return {index: self._copy_out(known) for index, known in duplicates.items()}
+
+    def claim(self, processor: str, limit: int, lease: Lease, last_chance: bool) -> Claimed:
+        with self._lock:
+            claimed = super().claim(processor, limit, lease, last_chance)
+            return claimed._replace(runs=list(map(self._copy_out, claimed.runs)))
+
+    def settle(self, outcomes: Sequence[Outcome]) -> Settled:
+        with self._lock:
+            guarded = [self._guard(given) for given, _, _ in outcomes]
+            settled = super().settle([(given, state, _storable(detail)) for given, state, detail in outcomes])
+            for index, ((given, _, detail), stored) in enumerate(zip(outcomes, guarded, strict=True)):
+                if stored is not None and index not in settled.refused:
+                    concluded = with_successor(stored)
+                    if isinstance(detail, Failure):
+                        concluded.failure = detail
+                    self._stamp(given, concluded)
+            return settled
+
+    def report(self, marks: Sequence[tuple[Run, ProgressMark]]) -> Collection[int]:
+        with self._lock:
+            refused = super().report(marks)
+            for given, _ in marks:
+                if (stored := self._guard(given)) is not None:
+                    self._stamp(given, stored)
+            return refused
+
+    def cancel(self, job_id: str) -> Changed:
+        with self._lock:
+            runs, doomed = super().cancel(job_id)
+            return Changed(list(map(self._copy_out, runs)), doomed)
+
+    def release(self, job_id: str) -> Run:
+        with self._lock:
+            return self._copy_out(super().release(job_id))
+
+    def retry(self, job_id: str) -> Run:
+        with self._lock:
+            return self._copy_out(super().retry(job_id))
+
+    def get(self, job_ids: Sequence[str]) -> list[Run | None]:
+        with self._lock:
+            return [run and self._copy_out(run) for run in super().get(job_ids)]
+
+    def history(self, job_id: str) -> list[Run]:
+        with self._lock:
+            return list(map(self._copy_out, super().history(job_id)))
+
+    def find(self, query: Query) -> list[Run]:
+        with self._lock:
+            return list(map(self._copy_out, super().find(query)))
+
+    def reap(self, limit: int) -> Changed:
+        with self._lock:
+            stalled, doomed = super().reap(limit)
+            copies = list(map(self._copy_out, stalled))
+            for copy, run in zip(copies, stalled, strict=True):
+                copy.successor = run.successor and self._copy_out(run.successor)
+            return Changed(copies, doomed)
+
+
+def with_successor(run: Run) -> Run:
+    """A copy of the run, and of the one that follows it."""
+    copy = run.copy()
+    copy.successor = run.successor and run.successor.copy()
+    return copy
+
+
+def stamp(given: Run, stored: Run) -> None:
+    """Bring a caller's run up to date. It keeps its own payload, and so does its successor."""
+    given.state, given.tries, given.seq = stored.state, stored.tries, stored.seq
+    given.created_at, given.run_at = stored.created_at, stored.run_at
+    given.started_at, given.finished_at = stored.started_at, stored.finished_at
+    given.result, given.failure = stored.result, stored.failure
+    given.progress, given.lease = stored.progress, stored.lease
+    if stored.successor is not None:
+        given.successor = stored.successor.copy()
+        given.successor.data = given.data
+
+
+def _storable(detail: object) -> object:
+    # The exception would keep its frames alive for as long as the job is stored.
+    return attrs.evolve(detail, error=None) if isinstance(detail, Failure) else detail
