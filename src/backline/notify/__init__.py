@@ -1,0 +1,8 @@
+"""A coalescing queue for "this thing has changed" notifications."""
+
+from ._open import open_notify_queue
+from ._queue import NotifyQueue
+from ._references import NotifyStatistics
+from ._runner import Issue
+
+__all__ = ["Issue", "NotifyQueue", "NotifyStatistics", "open_notify_queue"]

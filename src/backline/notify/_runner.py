@@ -1,0 +1,117 @@
+"""Calls the user's `process` and `on_issue`, and keeps whatever they raise from going further."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import math
+import traceback
+from collections.abc import Awaitable, Callable, Hashable
+from functools import partial
+from typing import Any
+
+import attrs
+import trio
+
+from .._concurrency import is_interrupt, only_cancelled
+from .._model.result import Err
+
+TIMEOUT_CODE = "timeout"
+
+
+@attrs.frozen
+class Issue:
+    """A run that raised or timed out. `details` is plain data: the error's `type` and `traceback`."""
+
+    ref: Any
+    rule: Any
+    code: str
+    message: str
+    details: Any = attrs.field(default=None, hash=False, repr=False)
+    exception: BaseException | None = attrs.field(default=None, eq=False, repr=False, kw_only=True)
+
+
+class _RunTimedOut(TimeoutError):
+    """The queue's own time limit, as opposed to a `TimeoutError` from inside `process`."""
+
+
+@attrs.frozen
+class Runner:
+    process: Callable[..., Awaitable[object]]
+    timeout: float | None
+    failure_code: str
+    on_issue: Callable[[Issue], object] | None
+    logger: logging.Logger
+
+    async def run(self, ref: Hashable, rule: object, force: bool) -> object:
+        """What `process` returned, or an `Err` of the issue once that has been reported."""
+        try:
+            if self.timeout is None:
+                return await self.process(ref, rule, force=force)
+            with trio.move_on_after(self.timeout):
+                return await self.process(ref, rule, force=force)
+            raise _RunTimedOut(f"the run timed out after timeout={self.timeout:g} s")
+        except BaseException as error:
+            if _must_propagate(error):
+                raise
+            code = TIMEOUT_CODE if isinstance(error, _RunTimedOut) else self.failure_code
+            issue = Issue(ref, rule, code, *_describe(error), exception=error)
+        await self._report(issue)
+        return Err(issue)
+
+    async def _report(self, issue: Issue) -> None:
+        if self.on_issue is None:
+            self._log(issue, "")
+            return
+        try:
+            if inspect.isawaitable(reply := self.on_issue(issue)):
+                await reply
+        except BaseException as error:
+            if _must_propagate(error):
+                raise
+            self._log(issue, f"on_issue failed too:\n{_describe(error)[1]['traceback']}")
+
+    def _log(self, issue: Issue, more: str) -> None:
+        text = issue.details["traceback"] + more
+        self.logger.error("processing %r failed with %s:\n%s", issue.ref, issue.code, text.rstrip())
+
+
+def as_async(process: Callable[..., object], concurrency: int) -> Callable[..., Awaitable[object]]:
+    """`process` itself if it is async, or else a function that calls it in a thread."""
+    if inspect.iscoroutinefunction(process):
+        return process
+    if inspect.iscoroutinefunction(type(process).__call__):
+        return process  # type: ignore[return-value]
+    limiter = trio.CapacityLimiter(concurrency)
+
+    async def in_thread(ref: Hashable, rule: object, *, force: bool) -> object:
+        # In a list, because trio refuses a coroutine from a thread, and a lambda may well return one.
+        call = partial(process, ref, rule, force=force)
+        [value] = await trio.to_thread.run_sync(lambda: [call()], limiter=limiter)
+        if inspect.isawaitable(value):
+            return await value
+        # The thread could not be interrupted, so this is where it learns that it took too long.
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return value
+
+    return in_thread
+
+
+def _must_propagate(error: BaseException) -> bool:
+    """True for Ctrl-C and for a cancellation of this task, but not for a stray `Cancelled`."""
+    if only_cancelled(error):
+        return trio.current_effective_deadline() == -math.inf
+    if isinstance(error, BaseExceptionGroup):
+        # A failure next to a `Cancelled` is still reported; the next checkpoint cancels the task again.
+        return error.subgroup(KeyboardInterrupt) is not None
+    return is_interrupt(error)
+
+
+def _describe(error: BaseException) -> tuple[str, dict[str, str]]:
+    """The message and the details of an issue."""
+    kind = "TimeoutError" if isinstance(error, _RunTimedOut) else type(error).__name__
+    try:
+        message, trace = str(error) or kind, "".join(traceback.format_exception(error))
+    except Exception:  # Both calls run the exception's own code.
+        message, trace = kind, "".join(traceback.format_tb(error.__traceback__)) + f"{kind}\n"
+    return message, {"type": kind, "traceback": trace}
