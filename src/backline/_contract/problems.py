@@ -41,8 +41,11 @@ class Misfit(Exception):
         return ValidationError(f"{heading}: {'; '.join(named)}", {"errors": errors})
 
 
-class TooDeep(Exception):
-    """Ends the whole walk: to go on past a cycle, gathering other problems, could take for ever."""
+class TooDeep(BaseException):
+    """Ends the whole walk: to go on past a cycle, gathering other problems, could take for ever.
+
+    It is not an Exception because cattrs would catch that and try the next field.
+    """
 
     @staticmethod
     def misfit() -> Misfit:

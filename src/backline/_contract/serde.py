@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import sys
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Mapping
 from datetime import date, time
 from decimal import Decimal
@@ -16,7 +17,6 @@ from uuid import UUID
 
 import attrs
 
-from .._model.errors import ValidationError
 from .problems import MAX_DEPTH, MAX_PROBLEMS, Misfit, Problem, TooDeep, describe, short_repr, storable
 
 
@@ -51,8 +51,9 @@ class _StrictJSON:
             return self._decode(data)
         except RecursionError:
             raise TooDeep.misfit().as_error("not valid JSON") from None
-        except ValueError as error:
-            raise _unreadable(data, error) from None
+        except Exception as error:
+            cause = "it starts with a byte-order mark" if data[:3] == BOM_UTF8 else str(error)
+            raise Misfit.here(cause).as_error("not valid JSON") from None
 
     @cached_property
     def _encode(self) -> Callable[[Any], bytes]:
@@ -77,11 +78,6 @@ def builtin_scalar(value: str | int | float) -> str | int | float:
     if isinstance(value, str):
         return str.__str__(value)
     return float(value) if isinstance(value, float) else int(value)
-
-
-def _unreadable(data: bytes, error: ValueError) -> ValidationError:
-    cause = "it starts with a byte-order mark" if data[:3] == b"\xef\xbb\xbf" else str(error)
-    return Misfit.here(cause).as_error("not valid JSON")
 
 
 def _inspect(value: Any, levels: int, trusted: frozenset[type]) -> None:

@@ -35,6 +35,8 @@ class Shape:
 
     def dump(self, value: Any) -> Any:
         """An instance or plain data, checked in depth, as plain data. Parts typed `Any` are the serde's."""
+        if type(value) in self.form.verbatim:
+            return value
         value = self.check(value)
         try:
             return self.form.dump(value)
@@ -49,7 +51,7 @@ class Shape:
             raise _error(refusal, f"not a valid {self.form.name}") from None
 
 
-def _error(refusal: Exception, heading: str) -> Exception:
+def _error(refusal: BaseException, heading: str) -> Exception:
     return (refusal if isinstance(refusal, Misfit) else TooDeep.misfit()).as_error(heading)
 
 

@@ -21,8 +21,10 @@ class Form(ABC):
     plain: tuple[type, ...] = ()
     # Classes whose direct instances `read` returns without looking further.
     by_reference: frozenset[type] = frozenset()
-    # Whether a schema document defines it once, under its name.
-    named = False
+    # Those among them that `dump` returns as they are, too.
+    verbatim: frozenset[type] = frozenset()
+    # For a type with a name of its own, what tells it from others of that name. A schema defines it once.
+    identity: object = None
 
     @abstractmethod
     def read(self, value: Any, stored: bool) -> Any:
@@ -62,11 +64,11 @@ ANYTHING = _Anything()
 class Opaque(Form):
     """A type that can be passed within a process but not stored, such as a socket."""
 
-    def __init__(self, name: str, cls: type = object, flaw: str | None = None) -> None:
+    def __init__(self, name: str, cls: type = object) -> None:
         self.name = name
         self.native = (cls,)
         self.by_reference = frozenset({cls})
-        self._flaw = flaw or (
+        self._flaw = (
             f"{name} has no JSON form; use an attrs class, a dataclass or plain data, or the memory store"
         )
 
@@ -84,6 +86,69 @@ class Opaque(Form):
         raise TypeError(self._flaw)
 
 
+class Unknown(Opaque):
+    """An annotation that cannot be evaluated. Objects pass, but plain data cannot be turned into it."""
+
+    def __init__(self, text: str, reason: str) -> None:
+        super().__init__(text)
+        self._flaw = (
+            f"the annotation {text!r} cannot be resolved ({reason}); "
+            "define or import it at module level, outside `if TYPE_CHECKING`"
+        )
+
+    def read(self, value: Any, stored: bool) -> Any:
+        return super().read(value, stored or type(value) in (dict, list, str))
+
+
+class Wrapper(Form):
+    """Stands for another form. By itself it is a type alias, which a schema can refer to by name."""
+
+    def __init__(self, name: str, inner: Form) -> None:
+        self.name = name
+        self.wrap(inner)
+
+    def wrap(self, inner: Form) -> None:
+        self.inner = inner
+        self.native, self.plain = inner.native, inner.plain
+        self.by_reference, self.verbatim = inner.by_reference, inner.verbatim
+
+    @property
+    def core(self) -> Form:
+        return self.inner.core
+
+    def read(self, value: Any, stored: bool) -> Any:
+        return self.inner.read(value, stored)
+
+    def dump(self, value: Any) -> Any:
+        return self.inner.dump(value)
+
+    def schema(self, describe: Describe) -> Schema:
+        return describe(self.inner)
+
+
+class Rehearsed(Wrapper):
+    """For a type whose constructors run code. The worker will run it again, which must change nothing."""
+
+    def dump(self, value: Any) -> Any:
+        plain = self.inner.dump(value)
+        back = self.inner.read(plain, True)
+        # Either test alone is too strict: some classes compare by identity, and sets dump in any order.
+        if (again := self.inner.dump(back)) != plain and back != value:
+            fix = "make its converter or post-init method leave a finished value alone"
+            raise Misfit((_first_difference(plain, again), f"changes each time the instance is built; {fix}"))
+        return plain
+
+
+def _first_difference(one: Any, other: Any) -> tuple[object, ...]:
+    if type(one) is type(other) is list:
+        one, other = dict(enumerate(one)), dict(enumerate(other))
+    if type(one) is type(other) is dict:
+        for step in one:
+            if one[step] != other.get(step):
+                return (step, *_first_difference(one[step], other.get(step)))
+    return ()
+
+
 class _Walk(threading.local):
     """The state of this thread's walk. It cannot be an argument: cattrs passes its hooks only the value."""
 
@@ -95,7 +160,7 @@ class _Walk(threading.local):
 _walk = _Walk()
 
 
-class Guard(Form):
+class Guard(Wrapper):
     """Bounds the walk of a type that is recursive, or whose unions must try several members.
 
     It counts levels, and remembers each part's outcome until the walk ends, so that no part is
@@ -103,19 +168,10 @@ class Guard(Form):
     that is still being built.
     """
 
-    inner: Form
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def around(self, inner: Form, levels: int) -> Guard:
-        self.inner, self._levels = inner, levels
-        self.native, self.plain, self.by_reference = inner.native, inner.plain, inner.by_reference
-        return self
-
-    @property
-    def core(self) -> Form:
-        return self.inner.core
+    def wrap(self, inner: Form) -> None:
+        super().wrap(inner)
+        # An alias is no level of the data.
+        self._levels = 0 if isinstance(inner, Wrapper) else 1
 
     def read(self, value: Any, stored: bool | None) -> Any:
         """With `stored` None, this dumps."""
@@ -123,7 +179,7 @@ class Guard(Form):
         key = (id(self), id(value), stored)
         if (known := walk.seen.get(key)) is None:
             outer = walk.depth
-            if outer + self._levels > MAX_DEPTH and isinstance(value, self.native + self.plain):
+            if outer + self._levels > MAX_DEPTH:
                 raise TooDeep
             walk.depth = outer + self._levels
             try:
@@ -132,6 +188,8 @@ class Guard(Form):
                 known = (value, result, None)
             except Misfit as misfit:
                 known = (value, None, misfit.with_traceback(None))
+            except RecursionError:
+                raise TooDeep from None
             finally:
                 walk.depth = outer
                 if not outer:
@@ -144,6 +202,3 @@ class Guard(Form):
 
     def dump(self, value: Any) -> Any:
         return self.read(value, None)
-
-    def schema(self, describe: Describe) -> Schema:
-        return describe(self.inner)

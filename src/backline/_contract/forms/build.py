@@ -14,17 +14,17 @@ from typing import Any, ForwardRef, TypeVar, get_args, get_origin
 import typing_extensions
 
 from ..problems import short_repr
-from .base import ANYTHING, Form, Guard, Opaque
+from .base import ANYTHING, Form, Guard, Opaque, Rehearsed, Unknown, Wrapper
 from .containers import Entries, FixedTuple, Items
-from .fields import Unresolved, declared_fields, has_fields, is_named_tuple, resolve, substitute
+from .fields import Unresolved, declared_fields, has_fields, is_named_tuple, resolve, runs_code, substitute
 from .records import ClassRecord, Field, NamedTupleRecord, Record, TypedDictRecord
-from .scalars import SCALARS, Choice, Flags
+from .scalars import SCALARS, Choice, Enumeration, Flags
 from .unions import Union
 
 # Each declared container, and what plain data becomes for it.
 _ITEMS: dict[type, type] = {
     **{cls: cls for cls in (list, tuple, set, frozenset, collections.deque)},
-    **dict.fromkeys((abc.Sequence, abc.MutableSequence, abc.Collection), list),
+    **dict.fromkeys((abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable), list),
     **dict.fromkeys((abc.Set, abc.MutableSet), set),
 }
 _ENTRIES: dict[type, type] = {
@@ -51,30 +51,7 @@ def form_of(annotation: Any) -> Form:
     form = builder.form(annotation, None)
     if builder.needs_guards:
         form = _Builder(guarded=True).form(annotation, None)
-    return form
-
-
-class Alias(Form):
-    """A type's other name. It is named in a schema, so that a recursive one can refer to itself."""
-
-    named = True
-
-    def __init__(self, name: str, target: Form) -> None:
-        self.name, self._target = name, target
-        self.native, self.plain, self.by_reference = target.native, target.plain, target.by_reference
-
-    @property
-    def core(self) -> Form:
-        return self._target.core
-
-    def read(self, value: Any, stored: bool) -> Any:
-        return self._target.read(value, stored)
-
-    def dump(self, value: Any) -> Any:
-        return self._target.dump(value)
-
-    def schema(self, describe: Any) -> dict[str, Any]:
-        return self._target.schema(describe) if not self._target.named else describe(self._target)
+    return Rehearsed(form.name, form) if builder.needs_rehearsal and form is not ANYTHING else form
 
 
 class _Builder:
@@ -83,6 +60,7 @@ class _Builder:
         self._named: dict[Any, Form] = {}
         self._unfinished: set[Form] = set()
         self.needs_guards = False
+        self.needs_rehearsal = False
 
     def form(self, hint: Any, owner: Any) -> Form:
         """`owner` is the class or alias in whose scope quoted names are looked up."""
@@ -94,8 +72,7 @@ class _Builder:
         if isinstance(hint, str | ForwardRef):
             return self._quoted(hint, owner)
         if isinstance(hint, Unresolved):
-            fix = "define or import it at module level, outside `if TYPE_CHECKING`"
-            return Opaque(hint.text, flaw=f"the annotation {hint.text!r} is unknown ({hint.reason}); {fix}")
+            return Unknown(hint.text, hint.reason)
         if isinstance(hint, TypeVar):
             bound = typing.Union[hint.__constraints__] if hint.__constraints__ else hint.__bound__  # noqa: UP007
             return self.form(bound or Any, hint)
@@ -111,7 +88,7 @@ class _Builder:
             return self._union([self.form(argument, owner) for argument in arguments])
         if isinstance(alias := origin or hint, _ALIASES):
             target = substitute(alias.__value__, dict(zip(alias.__type_params__, arguments, strict=False)))
-            return self._once(hint, alias.__name__, lambda name: Alias(name, self.form(target, alias)))
+            return self._once(hint, alias.__name__, lambda name: Wrapper(name, self.form(target, alias)))
         if isinstance(origin or hint, type):
             return self._class(hint, origin or hint, owner)
         if hint is typing.Final:
@@ -122,13 +99,11 @@ class _Builder:
 
     def _quoted(self, hint: str | ForwardRef, owner: Any) -> Form:
         target = resolve(hint, owner)
-        if owner is None and isinstance(target, Unresolved):
-            return self.form(target, owner)
         if not get_origin(target) or _has_a_name(get_origin(target)):
             return self.form(target, owner)
         # `Tree = list["Tree"]` is recursive through nothing but the quoted name.
         name = hint if isinstance(hint, str) else hint.__forward_arg__
-        return self._once((name, owner), name, lambda name: Alias(name, self.form(target, owner)))
+        return self._once((name, owner), name, lambda name: Wrapper(name, self.form(target, owner)))
 
     def _class(self, hint: Any, cls: Any, owner: Any) -> Form:
         if cls in SCALARS:
@@ -136,7 +111,7 @@ class _Builder:
         if issubclass(cls, enum.Flag):
             return Flags(cls)
         if issubclass(cls, enum.Enum):
-            return Choice(cls.__name__, cls) if len(cls) else Opaque(cls.__name__, cls)
+            return Enumeration(cls) if len(cls) else Opaque(cls.__name__, cls)
         if cls in _ITEMS or cls in _ENTRIES:
             return self._guard(self._container(hint, cls, owner))
         if has_fields(cls):
@@ -165,6 +140,7 @@ class _Builder:
             )
             for field in declared_fields(cls, arguments)
         ]
+        self.needs_rehearsal |= runs_code(cls)
         if typing_extensions.is_typeddict(cls):
             return TypedDictRecord(name, cls, fields)
         return (NamedTupleRecord if is_named_tuple(cls) else ClassRecord)(name, cls, fields)
@@ -173,12 +149,12 @@ class _Builder:
         if ANYTHING in members:
             return ANYTHING
         union = Union(" | ".join(member.name for member in members), members)
-        if sum(isinstance(m, Record | Items | FixedTuple | Entries | Alias | Guard) for m in members) > 1:
+        if sum(isinstance(m, Record | Items | FixedTuple | Entries | Wrapper) for m in members) > 1:
             self.needs_guards = True
         return union
 
     def _guard(self, form: Form) -> Form:
-        return Guard(form.name).around(form, 1) if self._guarded else form
+        return Guard(form.name, form) if self._guarded else form
 
     def _once(self, key: Any, name: str, build: Callable[[str], Form]) -> Form:
         """Build a named type once. While that goes on, references to it get the guard that will hold it."""
@@ -189,11 +165,12 @@ class _Builder:
         if known:
             self.needs_guards |= known in self._unfinished
             return known
-        guard = self._named[key] = Guard(name)
+        guard = self._named[key] = Guard(name, Opaque(name))
         self._unfinished.add(guard)
         form = build(name)
+        form.identity = key
         self._unfinished.remove(guard)
-        guard.around(form, int(isinstance(form, Record)))
+        guard.wrap(form)
         if not self._guarded:
             self._named[key] = form
         return self._named[key]

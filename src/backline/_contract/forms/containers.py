@@ -30,25 +30,26 @@ def unchanged(before: Iterable[Any], after: Iterable[Any]) -> bool:
 class Items(Form):
     """Any number of one type. `declared` may be abstract; `concrete` is what plain data becomes."""
 
-    plain = (list, tuple)
-
     def __init__(self, name: str, declared: type, concrete: type, item: Form) -> None:
         self.name = name
-        self.native = (declared,)
         self._concrete = concrete
         self._item = item
-        self._unique = concrete in (set, frozenset)
-        self._takes = (declared, list, tuple, *((set, frozenset) if self._unique else ()))
-        if self._unique:
-            self.plain = self._takes[1:]
+        self._sets = (set, frozenset) if concrete in (set, frozenset) else ()
+        self.native = (declared,)
+        self.plain = (list, tuple, *self._sets)
+
+    def _require(self, value: Any, kinds: tuple[type, ...]) -> None:
+        # Text is a sequence to Python, and never what was meant.
+        if not isinstance(value, kinds) or isinstance(value, (str, bytes, dict)):
+            raise Misfit.expected(self.name, value)
 
     def read(self, value: Any, stored: bool) -> Any:
-        if not isinstance(value, self._takes) or isinstance(value, (str, bytes, dict)):
-            raise Misfit.expected(self.name, value)
+        self._require(value, self.native + self.plain)
         items = value
-        if self._item is not ANYTHING and not self._item.by_reference.issuperset(map(type, value)):
+        # To look into a mere iterable would use it up.
+        if hasattr(value, "__len__") and not _all_of(self._item, self._item.by_reference, value):
             items = convert_each(enumerate(value), self._item.read, stored)
-        if isinstance(value, self.native) and (items is value or unchanged(value, items)):
+        if (items is value or unchanged(value, items)) and isinstance(value, self.native):
             return value
         try:
             return self._concrete(items)
@@ -57,11 +58,13 @@ class Items(Form):
 
     def dump(self, value: Any) -> Any:
         # A set and a frozenset are equal, so either will do for the other.
-        fitting = (*self.native, set, frozenset) if self._unique else self.native
-        if not isinstance(value, fitting) or isinstance(value, (str, bytes, dict)):
-            raise Misfit.expected(self.name, value)
-        if self._unique and self._item is ANYTHING and any(isinstance(item, tuple) for item in value):
+        self._require(value, self.native + self._sets)
+        if not hasattr(value, "__len__"):
+            raise Misfit.here(f"{describe(value)} has no JSON form; make a list of it")
+        if self._sets and self._item is ANYTHING and any(isinstance(item, tuple) for item in value):
             raise Misfit.here("a tuple in a set would come back as a list; annotate the set's items")
+        if _all_of(self._item, self._item.verbatim, value):
+            return list(value)
         return convert_each(enumerate(value), dump_with, self._item)
 
     def schema(self, describe: Describe) -> Schema:
@@ -112,7 +115,8 @@ class Entries(Form):
         if type(value) is not dict and not isinstance(value, Mapping):
             raise Misfit.expected(self.name, value)
         entries = value
-        if not (_all_pass(self._key, value) and _all_pass(self._item, value.values())):
+        key, item = self._key, self._item
+        if not (_all_of(key, key.by_reference, value) and _all_of(item, item.by_reference, value.values())):
             entries = _convert_entries(value, self._read_entry, stored)
         if isinstance(value, self.native) and (
             entries is value or (unchanged(value, entries) and unchanged(value.values(), entries.values()))
@@ -121,8 +125,11 @@ class Entries(Form):
         return self._concrete(entries)
 
     def dump(self, value: Any) -> Any:
-        if not isinstance(value, self.native):
+        if not isinstance(value, Mapping) or not isinstance(value, self.native):
             raise Misfit.expected(self.name, value)
+        key, item = self._key, self._item
+        if _all_of(key, key.verbatim & {str}, value) and _all_of(item, item.verbatim, value.values()):
+            return dict(value)
         return _convert_entries(value, self._dump_entry, None)
 
     def _read_entry(self, entry: tuple[Any, Any], stored: bool) -> tuple[Any, Any]:
@@ -164,8 +171,9 @@ class Entries(Form):
         return {"type": "object", "additionalProperties": describe(self._item)}
 
 
-def _all_pass(form: Form, values: Iterable[Any]) -> bool:
-    return form is ANYTHING or form.by_reference.issuperset(map(type, values))
+def _all_of(form: Form, kinds: frozenset[type], values: Iterable[Any]) -> bool:
+    """Whether `form` has nothing to do for any of these values, found without a call for each."""
+    return form is ANYTHING or kinds.issuperset(map(type, values))
 
 
 def _convert_entries(mapping: Any, convert: Callable[[Any, Any], Any], how: Any) -> dict[Any, Any]:

@@ -43,12 +43,20 @@ def has_fields(cls: type) -> bool:
     return attrs.has(cls) or dataclasses.is_dataclass(cls) or is_typeddict(cls) or is_named_tuple(cls)
 
 
+def runs_code(cls: type) -> bool:
+    """Whether making an instance can change the values that it is given."""
+    converts = attrs.has(cls) and any(field.converter for field in attrs.fields(cls))
+    return converts or hasattr(cls, "__post_init__") or hasattr(cls, "__attrs_post_init__")
+
+
 def declared_fields(cls: Any, arguments: tuple[Any, ...]) -> Iterator[Declared]:
     """The fields of `cls[arguments]`, with annotations evaluated and type variables filled in."""
     bindings = _bindings(cls, arguments)
     for name, key, required, in_init, fallback in _signature(cls):
         owner = next((base for base in cls.__mro__ if name in _annotations(base)), cls)
         hint = resolve(_annotations(owner).get(name, fallback), owner)
+        if isinstance(hint, Unresolved) and fallback is not Any:
+            hint = resolve(fallback, owner)  # `attrs.resolve_types` may have been given the missing names.
         if is_typeddict(cls):
             required = _is_required(hint, required)
             owner = _typeddict_owner(cls, name)

@@ -17,6 +17,8 @@ from .scalars import Choice
 
 _MISSING = "required field is missing"
 _ABSENT = object()
+# cattrs takes the hooks as keyword arguments, where a field named `converter` would clash with its own.
+_PREFIX = "field_"
 
 
 @attrs.frozen
@@ -30,7 +32,6 @@ class Field:
 
 class Record(Form):
     plain: tuple[type, ...] = (Mapping,)
-    named = True
 
     def __init__(self, name: str, cls: type, fields: list[Field]) -> None:
         self.name = name
@@ -45,7 +46,9 @@ class Record(Form):
 
     @cached_property
     def _literals(self) -> list[tuple[str, Form]]:
-        return [(key, field.form) for key, field in self.fields.items() if isinstance(field.form, Choice)]
+        return [
+            (key, field.form) for key, field in self.fields.items() if isinstance(field.form.core, Choice)
+        ]
 
     def _unknown_fields(self, data: Mapping[Any, Any]) -> Iterator[Problem]:
         unused = [key for key in self.fields if key not in data]
@@ -58,7 +61,6 @@ class Record(Form):
         required = [key for key, field in self.fields.items() if field.required]
         return {
             "type": "object",
-            "title": self.name,
             "properties": {key: describe(field.form) for key, field in self.fields.items()},
             **({"required": required} if required else {}),
         }
@@ -94,8 +96,9 @@ class TypedDictRecord(Record):
         converted = {}
         for key, field in self.fields.items():
             if key in data:
+                item, form = data[key], field.form
                 try:
-                    converted[key] = convert((field.form, data[key]), stored)
+                    converted[key] = item if type(item) in form.verbatim else convert((form, item), stored)
                 except Misfit as misfit:
                     problems += misfit.under(key)
             elif field.required:
@@ -133,13 +136,17 @@ class ClassRecord(Record):
         from cattrs import BaseConverter
         from cattrs.gen import make_dict_structure_fn_from_attrs, override
 
-        def hook(read: Callable[[Any, bool], Any]) -> Any:
-            return override(struct_hook=lambda value, _: read(value, stored))
+        def hook(field: Field) -> Any:
+            read = field.form.read
+            return override(rename=field.key, struct_hook=lambda value, _: read(value, stored))
 
+        fields = {_PREFIX + key: field for key, field in self.fields.items()}
         # cattrs leaves an absent field to the class's own default, so any default marks it optional.
         signature = {
-            key: attrs.field(default=attrs.NOTHING if field.required else None, alias=key, kw_only=True)
-            for key, field in self.fields.items()
+            name: attrs.field(
+                default=attrs.NOTHING if field.required else None, alias=field.key, kw_only=True
+            )
+            for name, field in fields.items()
         }
         self._structurers[stored] = structure = make_dict_structure_fn_from_attrs(
             list(attrs.fields(attrs.make_class("Signature", signature, init=False))),
@@ -148,9 +155,9 @@ class ClassRecord(Record):
             _cattrs_forbid_extra_keys=not stored,
             _cattrs_detailed_validation=True,
             _cattrs_use_linecache=False,
-            **{key: hook(field.form.read) for key, field in self.fields.items()},
+            **{name: hook(field) for name, field in fields.items()},
         )
-        return structure  # type: ignore[return-value]
+        return structure
 
     def _constructor(self) -> Any:
         late = {key: field.attribute for key, field in self.fields.items() if not field.in_init}
@@ -161,17 +168,18 @@ class ClassRecord(Record):
                 object.__setattr__(instance, late[key], given[key])
             return instance
 
-        return construct if late else self.cls
+        # Given a generic class, cattrs would ask for the type arguments that the hooks already know.
+        return construct if late or getattr(self.cls, "__parameters__", ()) else self.cls
 
     def _explain(self, error: Exception, data: dict[Any, Any]) -> list[Problem]:
         from cattrs import AttributeValidationNote, ForbiddenExtraKeysError
 
-        if isinstance(error, TooDeep | RecursionError):
+        if isinstance(error, RecursionError):
             raise TooDeep from None
         if isinstance(error, ForbiddenExtraKeysError):
             return list(self._unknown_fields(data))
         notes = getattr(error, "__notes__", ())
-        path = tuple(note.name for note in notes if isinstance(note, AttributeValidationNote))[-1:]
+        path = tuple(n.name.removeprefix(_PREFIX) for n in notes if isinstance(n, AttributeValidationNote))
         if path and isinstance(error, Misfit):
             return error.under(path[0])
         if path and path[0] not in data:
@@ -191,7 +199,7 @@ class ClassRecord(Record):
         for key, field in self.fields.items():
             if (item := getattr(value, field.attribute, _ABSENT)) is not _ABSENT:
                 try:
-                    dumped[key] = field.form.dump(item)
+                    dumped[key] = item if type(item) in field.form.verbatim else field.form.dump(item)
                 except Misfit as misfit:
                     problems += misfit.under(key)
             elif field.required:

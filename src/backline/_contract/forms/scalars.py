@@ -25,6 +25,7 @@ class Primitive(Form):
         self.name = "None" if cls is type(None) else cls.__name__
         self.native = (cls,)
         self.by_reference = frozenset({cls})
+        self.verbatim = self.by_reference - {float}
         self._cls = cls
         self._json_type = json_type
 
@@ -129,6 +130,12 @@ class Choice(Form):
         return {"enum": list({(type(plain), plain): plain for plain in self._dumped.values()}.values())}
 
 
+class Enumeration(Choice):
+    def __init__(self, cls: type[enum.Enum]) -> None:
+        super().__init__(cls.__name__, cls)
+        self.by_reference = frozenset({cls})
+
+
 def _spelling(choice: Any) -> Any:
     if isinstance(choice, enum.Enum):
         by_value = all(_is_json_scalar(member.value) for member in type(choice))
@@ -190,6 +197,12 @@ def _to_duration(length: timedelta) -> str:
     return str(msgspec.to_builtins(timedelta(length.days, length.seconds, length.microseconds)))
 
 
+def _from_date_and_time(text: str) -> datetime:
+    if len(text) <= len("2000-01-01"):
+        raise ValueError("midnight would be a guess")
+    return datetime.fromisoformat(text)
+
+
 def _iso(cls: Any, json_format: str) -> Text:
     return Text(cls, "ISO 8601 text", cls.fromisoformat, cls.isoformat, format=json_format)
 
@@ -202,7 +215,7 @@ _FORMS = [
     Float(float, "number"),
     _binary(bytes),
     _binary(bytearray),
-    _iso(datetime, "date-time"),
+    Text(datetime, "ISO 8601 text with a time", _from_date_and_time, datetime.isoformat, format="date-time"),
     _iso(date, "date"),
     _iso(time, "time"),
     Text(timedelta, "an ISO 8601 duration such as 'PT90S'", _from_duration, _to_duration, format="duration"),

@@ -7,7 +7,7 @@ compete. If another member would win, a class instance gets a "_type" key and an
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,7 @@ class Union(Form):
         self.native = tuple(cls for member in members for cls in member.native)
         self.plain = tuple(cls for member in members for cls in member.plain)
         self.by_reference = frozenset().union(*(member.by_reference for member in members))
+        self.verbatim = frozenset().union(*(member.verbatim for member in members))
         self._readers: dict[type, list[Form]] = {}
 
     @cached_property
@@ -45,6 +46,12 @@ class Union(Form):
             for member, record in classes.items()
         }
 
+    @cached_property
+    def _tag_is_reserved(self) -> bool:
+        """Whether the key can only be a tag. Then one that names no member is an error, not data."""
+        readers = [member.core for member in self._readers_of({})]
+        return len(self._tags) > 1 and all(isinstance(r, Record) and TAG not in r.fields for r in readers)
+
     def _readers_of(self, value: Any) -> list[Form]:
         """The members that might take this value, those that it is an instance of first."""
         kind = type(value)
@@ -55,7 +62,7 @@ class Union(Form):
         return readers
 
     def read(self, value: Any, stored: bool) -> Any:
-        if type(value) in self.by_reference and not stored:
+        if type(value) in self.by_reference:
             return value
         readers = self._readers_of(value)
         if len(readers) == 1 and not (type(value) is dict and TAG in value):
@@ -87,13 +94,9 @@ class Union(Form):
         if TAG not in data:
             return None
         for member, tag in self._tags.items():
-            if tag == data[TAG]:
+            if tag == data[TAG] and TAG not in _keys(member):
                 return member
-        # Unless the key can be data, it names a class that is not here, and no other may stand in.
-        if len(self._tags) > 1 and all(
-            isinstance(member.core, Record) and TAG not in member.core.fields
-            for member in self._readers_of(data)
-        ):
+        if self._tag_is_reserved:
             raise Misfit(*Misfit.expected(" or ".join(map(repr, self._tags.values())), data[TAG]).under(TAG))
         return None
 
@@ -142,14 +145,21 @@ class Union(Form):
 
     def schema(self, describe: Describe) -> Schema:
         schemas: list[Schema] = []
-        for member in self._members:
+        for member in self._declared:
             if (schema := describe(member)) not in schemas:
                 schemas.append(schema)
-        return {"anyOf": schemas}
+        if not self._tag_is_reserved:
+            return {"anyOf": schemas}
+        tag = {"enum": list(self._tags.values()), "description": "Needed only if several classes fit."}
+        return {"anyOf": schemas, "properties": {TAG: tag}}
 
 
 def _full_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _keys(form: Form) -> Collection[str]:
+    return form.core.fields if isinstance(form.core, Record) else ()
 
 
 def _size(form: Form) -> float:
@@ -162,10 +172,5 @@ def _closest(readers: list[Form], data: Mapping[Any, Any]) -> list[Form]:
     A worse match is no fallback: with unknown fields ignored, damaged data would pass as a smaller class.
     """
     distances = {m: m.core.distance(data) for m in readers if isinstance(m.core, Record)}
-    possible = [d for m, d in distances.items() if _has_required(m.core, data)]
-    least = min(possible or distances.values(), default=None)
+    least = min(distances.values(), default=None)
     return sorted((m for m in readers if distances.get(m, least) == least), key=_size)
-
-
-def _has_required(record: Any, data: Mapping[Any, Any]) -> bool:
-    return all(key in data for key, field in record.fields.items() if field.required)
