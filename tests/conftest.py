@@ -1,0 +1,47 @@
+"""Fresh stores for tests. Each pytest process has a Redis server of its own, started when first needed."""
+
+import uuid
+from urllib.parse import quote
+
+import pytest
+
+from backline.stores import MemoryStore
+
+DURABLE = ["sqlite", "files", "redis"]
+
+
+@pytest.fixture(scope="session")
+def shared_redis_server(tmp_path_factory):
+    from tests.redis_server import RedisServer, require_redis
+
+    require_redis()
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(shared_redis_server):
+    """A prefix that nothing else has used."""
+    url = shared_redis_server.url
+    return f"{url}{'&' if '?' in url else '?'}prefix=t{uuid.uuid4().hex}"
+
+
+def fresh_url(kind, request):
+    if kind == "redis":
+        return request.getfixturevalue("redis_url")
+    folder = quote(str(request.getfixturevalue("tmp_path")))
+    return f"sqlite:///{folder}/jobs.db" if kind == "sqlite" else f"file://{folder}/spool"
+
+
+@pytest.fixture(params=DURABLE)
+def store_url(request):
+    """The URL of an empty durable store."""
+    return fresh_url(request.param, request)
+
+
+@pytest.fixture(params=["memory", "serialized", *DURABLE])
+def store(request):
+    """An empty store of each kind, as a value for `open_queue(store=)`."""
+    if request.param in DURABLE:
+        return fresh_url(request.param, request)
+    return MemoryStore(serialize=request.param == "serialized")
