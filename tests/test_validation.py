@@ -140,6 +140,7 @@ def problems(annotation, data):
         (Nested, [1, [2, []]], [1, [2, []]]),
         (datetime | str, "2030-01-02T03:04:05", "2030-01-02T03:04:05"),
         (float | int, 1, 1),
+        (Path | UUID, "0" * 32, UUID(int=0)),
         (Cat | Dog, {"kind": "dog", "age": 1}, Dog("dog", 1)),
         (Item | Order, {"sku": "a"}, Item("a")),
         (Created | Deleted, {"_type": "Deleted", "id": 1}, Deleted(1)),
@@ -280,6 +281,12 @@ def test_nested_unions_do_not_take_exponential_time():
     chain = validate(Left | Right, nest(90, lambda x: {"next": x, "mark": "a"}))
     assert chain == nest(90, lambda x: Right(x, "a"))
     assert len(problems(Left | Right, nest(90, lambda x: {"next": x, "mark": "a"}, 5))) == 1
+
+
+def test_lists_made_from_one_tuple_constant_are_separate():
+    first, second = validate(Nested, [(), ()])
+    assert first == second == []
+    assert first is not second
 
 
 def test_an_exception_class_with_fields_is_a_type():

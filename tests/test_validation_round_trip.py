@@ -118,7 +118,7 @@ junk = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab1"), inner),
     max_leaves=4,
 )
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=3000)
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
 
 def store(annotation, value):

@@ -160,6 +160,11 @@ class _Walk(threading.local):
 _walk = _Walk()
 
 
+def _is_flat_tuple(value: Any) -> bool:
+    """Python shares equal tuple constants, and the lists made from them must not be shared in turn."""
+    return type(value) is tuple and not any(isinstance(item, (tuple, list, dict)) for item in value)
+
+
 class Guard(Wrapper):
     """Bounds the walk of a type that is recursive, or whose unions must try several members.
 
@@ -194,7 +199,7 @@ class Guard(Wrapper):
                 walk.depth = outer
                 if not outer:
                     walk.seen.clear()
-            if outer:
+            if outer and not _is_flat_tuple(value):
                 walk.seen[key] = known
         if known[2] is not None:
             raise Misfit(*known[2].problems)

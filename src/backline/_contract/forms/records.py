@@ -143,13 +143,12 @@ class ClassRecord(Record):
         fields = {_PREFIX + key: field for key, field in self.fields.items()}
         # cattrs leaves an absent field to the class's own default, so any default marks it optional.
         signature = {
-            name: attrs.field(
-                default=attrs.NOTHING if field.required else None, alias=field.key, kw_only=True
-            )
+            name: attrs.field(default=attrs.NOTHING if field.required else None, kw_only=True)
             for name, field in fields.items()
         }
+        attributes = attrs.fields(attrs.make_class("Signature", signature))
         self._structurers[stored] = structure = make_dict_structure_fn_from_attrs(
-            list(attrs.fields(attrs.make_class("Signature", signature, init=False))),
+            [attribute.evolve(alias=fields[attribute.name].key) for attribute in attributes],
             self._constructor(),
             BaseConverter(),
             _cattrs_forbid_extra_keys=not stored,

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
 from ..problems import Misfit, describe
@@ -57,7 +58,7 @@ class Union(Form):
         kind = type(value)
         if (readers := self._readers.get(kind)) is None:
             readers = [member for member in self._members if isinstance(value, member.native + member.plain)]
-            readers.sort(key=lambda m: (kind not in m.native, not isinstance(value, m.native)))
+            readers.sort(key=lambda m: (kind not in m.native, not isinstance(value, m.native), *_rank(m)))
             self._readers[kind] = readers
         return readers
 
@@ -114,13 +115,13 @@ class Union(Form):
 
     def dump(self, value: Any) -> Any:
         misfits = []
-        readers = self._readers_of(value)
-        for member in readers:
+        for member in self._readers_of(value):
             try:
                 plain = member.dump(value)
-                return plain if len(self._readers_of(plain)) == 1 else self._marked(member, value, plain)
             except Misfit as misfit:
                 misfits.append(misfit)
+            else:
+                return plain if len(self._readers_of(plain)) == 1 else self._marked(member, value, plain)
         raise self._best_complaint(value, misfits)
 
     def _marked(self, member: Form, value: Any, plain: Any) -> Any:
@@ -152,6 +153,14 @@ class Union(Form):
             return {"anyOf": schemas}
         tag = {"enum": list(self._tags.values()), "description": "Needed only if several classes fit."}
         return {"anyOf": schemas, "properties": {TAG: tag}}
+
+
+def _rank(member: Form) -> tuple[bool, str]:
+    """Paths come last, since any text is one.
+
+    The written order cannot decide: Python caches `A | B` and `B | A` as one, so it varies by process.
+    """
+    return any(issubclass(cls, PurePath) for cls in member.native), member.name
 
 
 def _full_name(cls: type) -> str:
