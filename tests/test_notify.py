@@ -573,7 +573,7 @@ async def test_memory_returns_after_a_backlog_even_if_the_queue_never_empties():
         tracemalloc.start()
         try:
             for ref in range(20_000):
-                notify.enqueue(ref, "rule")
+                notify.enqueue(ref, "rule", force=True)
             await notify.wait_for_idle_workers()
             gc.collect()
             left, peak = tracemalloc.get_traced_memory()

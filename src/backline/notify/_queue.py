@@ -198,7 +198,7 @@ class NotifyQueue(Generic[Ref, Rule, T, E]):
                 self._no_workers.unpark_all()
 
     async def _run_next(self, task: Task) -> None:
-        ref, (rule, force, waiters) = self._references.begin()
+        ref, rule, force, waiters = self._references.begin()
         self._runs[task] = ref
         result = None
         try:

@@ -7,15 +7,15 @@
 
 Two facts make the state: whether a run is wanted, and whether one is in flight. A reference that is
 wanted and not in flight stands in the line, exactly once, and `begin` takes only from the line, so its
-runs cannot overlap. Notifying a wanted reference changes its request and nothing else. An idle one is
-stored nowhere. Nothing here awaits, so each transition is atomic.
+runs cannot overlap. Notifying a wanted reference changes what its next run is given and nothing else.
+An idle one is stored nowhere. Nothing here awaits, so each transition is atomic.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Hashable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import attrs
 
@@ -23,9 +23,6 @@ from ._waiters import Waiter
 
 # A dict serves as an ordered set, from which a cancelled waiter can leave in constant time.
 Waiters: TypeAlias = dict[Waiter, None]
-# The rule, `force` and the waiters. The garbage collector stops visiting a tuple of plain values,
-# which it would not do for a million objects.
-Request: TypeAlias = tuple[Any, bool, Waiters | None]
 
 
 @attrs.frozen
@@ -38,39 +35,40 @@ class NotifyStatistics:
 
 
 class References:
-    __slots__ = ("_in_flight", "_longest_line", "_wanted", "line")
+    __slots__ = ("_forced", "_in_flight", "_longest_line", "_waiters", "_wanted", "line")
 
     def __init__(self) -> None:
         self.line: deque[Hashable] = deque()
-        self._wanted: dict[Hashable, Request] = {}
         self._in_flight: set[Hashable] = set()
+        # Each wanted reference with its rule. What only some of them have is kept on the side, because an
+        # object for each would make a large backlog work for the garbage collector.
+        self._wanted: dict[Hashable, object] = {}
+        self._forced: set[Hashable] = set()
+        self._waiters: dict[Hashable, Waiters] = {}
         self._longest_line = 0
 
     def notify(self, ref: Hashable, rule: object, force: bool) -> bool:
         """Idle to pending, in flight to dirty, or else a merge. True if the line grew."""
-        earlier = self._wanted.get(ref)
-        if earlier is not None:
-            self._wanted[ref] = (rule, force or earlier[1], earlier[2])
-            return False
-        self._wanted[ref] = (rule, force, None)
-        if ref in self._in_flight:
-            return False
-        self.line.append(ref)
-        return True
+        was_idle = ref not in self._wanted and ref not in self._in_flight
+        self._wanted[ref] = rule
+        if force:
+            self._forced.add(ref)
+        if was_idle:
+            self.line.append(ref)
+        return was_idle
 
-    def begin(self) -> tuple[Hashable, Request]:
-        """Pending to in flight, for the reference at the front of the line."""
+    def begin(self) -> tuple[Hashable, object, bool, Waiters | None]:
+        """Pending to in flight, for the front of the line. Returns it with its rule, force and waiters."""
         length = len(self.line)
-        ref = self.line.popleft()
-        request = self._wanted.pop(ref)
-        self._in_flight.add(ref)
         if length > self._longest_line:
             self._longest_line = length
-        if length <= self._longest_line // 64:
-            # A dict keeps its largest table however many keys leave it; a copy gets one that fits.
-            self._wanted = dict(self._wanted)
-            self._longest_line = length
-        return ref, request
+        elif length <= self._longest_line // 64:
+            self._shrink()
+        ref = self.line.popleft()
+        self._in_flight.add(ref)
+        if force := ref in self._forced:
+            self._forced.remove(ref)
+        return ref, self._wanted.pop(ref), force, self._waiters.pop(ref, None)
 
     def end(self, ref: Hashable) -> None:
         """In flight to idle, or dirty to pending at the back of the line."""
@@ -80,17 +78,13 @@ class References:
 
     def drop_wanted(self) -> list[Waiter]:
         """Pending to idle and dirty to in flight, for all. Returns those who waited for the lost runs."""
-        waiters = [waiter for _, _, waiting in self._wanted.values() if waiting for waiter in waiting]
-        self._wanted.clear()
-        self.line.clear()
+        waiters = [waiter for waiting in self._waiters.values() for waiter in waiting]
+        for collection in self.line, self._wanted, self._forced, self._waiters:
+            collection.clear()
         return waiters
 
     def waiters_for_next_run(self, ref: Hashable) -> Waiters:
-        rule, force, waiters = self._wanted[ref]
-        if waiters is None:
-            waiters = {}
-            self._wanted[ref] = (rule, force, waiters)
-        return waiters
+        return self._waiters.setdefault(ref, {})
 
     def is_pending(self, ref: Hashable) -> bool:
         return ref in self._wanted and ref not in self._in_flight
@@ -102,3 +96,10 @@ class References:
     def statistics(self) -> NotifyStatistics:
         pending = len(self.line)
         return NotifyStatistics(pending, len(self._in_flight), dirty=len(self._wanted) - pending)
+
+    def _shrink(self) -> None:
+        # A dict or a set keeps its largest table however many keys leave it; a copy gets one that fits.
+        self._wanted = dict(self._wanted)
+        self._forced = set(self._forced)
+        self._waiters = dict(self._waiters)
+        self._longest_line = len(self.line)
