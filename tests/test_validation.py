@@ -16,6 +16,7 @@ import pytest
 from typing_extensions import TypeAliasType
 
 from backline import ValidationError, validate
+from tests.asyncapi.routers import Created, Deleted
 
 T = TypeVar("T")
 
@@ -77,16 +78,6 @@ class Dog:
 
 
 @attrs.frozen
-class Created:
-    id: int
-
-
-@attrs.frozen
-class Deleted:
-    id: int
-
-
-@attrs.frozen
 class Left:
     next: "Left | Right | None"
     mark: int
@@ -103,6 +94,7 @@ class Closable(Protocol):
 
 
 Nested = TypeAliasType("Nested", "int | list[Nested]")
+Quoted = float | list["Quoted"]
 
 
 def problems(annotation, data):
@@ -140,6 +132,7 @@ def problems(annotation, data):
         (Nested, [1, [2, []]], [1, [2, []]]),
         (datetime | str, "2030-01-02T03:04:05", "2030-01-02T03:04:05"),
         (float | int, 1, 1),
+        (Quoted, [1, [[2]]], [1.0, [[2.0]]]),
         (Path | UUID, "0" * 32, UUID(int=0)),
         (Cat | Dog, {"kind": "dog", "age": 1}, Dog("dog", 1)),
         (Item | Order, {"sku": "a"}, Item("a")),

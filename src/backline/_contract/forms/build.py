@@ -16,7 +16,16 @@ import typing_extensions
 from ..problems import short_repr
 from .base import ANYTHING, Form, Guard, Opaque, Rehearsed, Unknown, Wrapper
 from .containers import Entries, FixedTuple, Items
-from .fields import Unresolved, declared_fields, has_fields, is_named_tuple, resolve, runs_code, substitute
+from .fields import (
+    Unresolved,
+    declared_fields,
+    has_fields,
+    home_of_recursive_alias,
+    is_named_tuple,
+    resolve,
+    runs_code,
+    substitute,
+)
 from .records import ClassRecord, Field, NamedTupleRecord, Record, TypedDictRecord
 from .scalars import SCALARS, Choice, Enumeration, Flags
 from .unions import Union
@@ -99,6 +108,8 @@ class _Builder:
 
     def _quoted(self, hint: str | ForwardRef, owner: Any) -> Form:
         target = resolve(hint, owner)
+        if isinstance(target, Unresolved) and (home := home_of_recursive_alias(target.text)):
+            target, owner = resolve(target.text, home), home
         if not get_origin(target) or _has_a_name(get_origin(target)):
             return self.form(target, owner)
         # `Tree = list["Tree"]` is recursive through nothing but the quoted name.

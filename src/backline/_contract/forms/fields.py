@@ -7,6 +7,7 @@ import inspect
 import sys
 import typing
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, ForwardRef, TypeVar, get_args, get_origin
 
 import attrs
@@ -142,10 +143,12 @@ def resolve(hint: Any, owner: Any) -> Any:
         return hint
     text = hint if isinstance(hint, str) else hint.__forward_arg__
     module = sys.modules.get(getattr(hint, "__forward_module__", None) or getattr(owner, "__module__", ""))
+    if isinstance(owner, ModuleType):
+        module = owner
     # The module's names come before the class's, or a field `date: date = None` would hide its own type.
     scope = {name: x for name, x in getattr(owner, "__dict__", {}).items() if _could_be_a_type(x)}
     scope |= vars(module) if module else {}
-    if owner is not None:
+    if hasattr(owner, "__name__") and not isinstance(owner, ModuleType):
         scope |= {x.__name__: x for x in (owner, *getattr(owner, "__type_params__", ()))}
     try:
         evaluated = eval(text, scope)
@@ -153,6 +156,19 @@ def resolve(hint: Any, owner: Any) -> Any:
         return Unresolved(text, str(error))
     # Quotes in a module that postpones its annotations give text within text.
     return resolve(evaluated, owner) if evaluated != text and text[:1] in "'\"" else evaluated
+
+
+def home_of_recursive_alias(name: str) -> ModuleType | None:
+    """A module with `name = ... "name" ...`, if all that have one agree on it.
+
+    Before the `type` statement that is how an alias recurses, and the quoted name does not record its module.
+    """
+    homes = []
+    for module in list(sys.modules.values()):
+        alias = vars(module).get(name) if type(module) is ModuleType else None
+        if alias is not None and get_origin(alias) and repr(name) in repr(alias):
+            homes.append((module, alias))
+    return homes[0][0] if homes and all(alias == homes[0][1] for _, alias in homes) else None
 
 
 def _could_be_a_type(value: Any) -> bool:

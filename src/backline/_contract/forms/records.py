@@ -126,11 +126,14 @@ class ClassRecord(Record):
                 raise Misfit.expected(f"{self.name} or a dict of its fields", value)
             value = dict(value)
         structure = self._structurers.get(stored) or self._make_structurer(stored)
+        problems = [] if stored or self._known.issuperset(value) else list(self._unknown_fields(value))
         try:
-            return structure(value)
+            instance = structure(value)
         except ExceptionGroup as group:
-            problems = [problem for error in group.exceptions for problem in self._explain(error, value)]
-            raise Misfit(*problems) from None
+            problems += [problem for error in group.exceptions for problem in self._explain(error, value)]
+        if problems:
+            raise Misfit(*problems)
+        return instance
 
     def _make_structurer(self, stored: bool) -> Callable[[Any], Any]:
         from cattrs import BaseConverter
@@ -151,7 +154,7 @@ class ClassRecord(Record):
             [attribute.evolve(alias=fields[attribute.name].key) for attribute in attributes],
             self._constructor(),
             BaseConverter(),
-            _cattrs_forbid_extra_keys=not stored,
+            _cattrs_forbid_extra_keys=False,
             _cattrs_detailed_validation=True,
             _cattrs_use_linecache=False,
             **{name: hook(field) for name, field in fields.items()},
@@ -168,15 +171,13 @@ class ClassRecord(Record):
             return instance
 
         # Given a generic class, cattrs would ask for the type arguments that the hooks already know.
-        return construct if late or getattr(self.cls, "__parameters__", ()) else self.cls
+        return construct if late or hasattr(self.cls, "__parameters__") else self.cls
 
     def _explain(self, error: Exception, data: dict[Any, Any]) -> list[Problem]:
-        from cattrs import AttributeValidationNote, ForbiddenExtraKeysError
+        from cattrs import AttributeValidationNote
 
         if isinstance(error, RecursionError):
             raise TooDeep from None
-        if isinstance(error, ForbiddenExtraKeysError):
-            return list(self._unknown_fields(data))
         notes = getattr(error, "__notes__", ())
         path = tuple(n.name.removeprefix(_PREFIX) for n in notes if isinstance(n, AttributeValidationNote))
         if path and isinstance(error, Misfit):
