@@ -80,7 +80,7 @@ class Settling(Suite):
         assert peer.counts() == Counts(success=1)
 
     def test_a_final_failure_is_stored_whole(self, client: Client, peer: Client) -> None:
-        details = {"list": [], "map": {}, "none": None, "big": 2**62 + 1, "share": 0.1 + 0.2}
+        details: object = {"list": [], "map": {}, "none": None, "big": 2**62 + 1, "share": 0.1 + 0.2}
         reason = Failure(JobErrorCode.TIMEOUT, "slow", details, "Traceback\n  line", "Kind")
         client.add(job("a"))
         run = client.take("a")

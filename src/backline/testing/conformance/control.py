@@ -110,6 +110,7 @@ class Control(Suite):
 
     def test_a_processor_can_be_paused_before_its_first_job(self, client: Client) -> None:
         client.call("pause", "p", True)
-        assert (client.overview().paused, client.overview().counts) == ({"p"}, {})
+        assert client.overview().paused == {"p"}
+        assert not client.overview().counts
         client.add(job("a"))
         assert not client.claim().runs

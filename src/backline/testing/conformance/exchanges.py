@@ -106,7 +106,8 @@ class Exchanges(Suite):
         for stored, before in zip(later.find(), runs, strict=True):
             assert_same(stored, before)
         overview = later.overview()
-        assert (overview.counts, overview.paused, overview.cursors) == ({"p": counts}, {"q"}, {"c": "1"})
+        assert (overview.counts, overview.cursors) == ({"p": counts}, {"c": "1"})
+        assert overview.paused == {"q"}
         fresh = job("fresh")
         assert later.add(fresh, job("merged", key="k"))[1].job_id == "next"
         assert fresh.seq > newest.seq

@@ -55,7 +55,7 @@ class Strings(Suite):
         assert later.add(job("merged", key=text))[0].terms.key == text
         later.call("lock", text, later.id, LONG, text)
         overview = later.overview()
-        assert (overview.counts[text], overview.paused) == (Counts(failed=1), {text})
+        assert (overview.counts[text], overview.paused) == (Counts(failed=1), frozenset([text]))
         assert (overview.cursors, overview.locks) == ({text: text}, {text: Lock(later.id, text)})
         later.call("retry", text)
         assert (later.states("child"), later.latest("child").terms.after) == ("pending", (text,))
