@@ -1,8 +1,9 @@
 """The decorator's signatures, for type checkers only.
 
-Overloads are tried in order, and a bare type variable matches anything. So a handler that returns a
-Result comes before one that returns a plain value, an async one before a sync one, and one that takes
-only `ctx` before one that takes a payload.
+Where a handler's annotations contain `Any` and two overloads match, mypy gives up on both types. So
+the overloads barely overlap, and one alias covers every kind of return value. That alias is recursive
+because mypy then tries its other members before the bare type variable, as pyright always does.
+`E` is there only so that an `Err` counts as matched, instead of ending up in `R`.
 """
 
 from __future__ import annotations
@@ -12,10 +13,12 @@ from typing import Any, Protocol, TypeAlias, TypeVar, Unpack, overload
 
 from .._model.policies import Batch
 from .._model.result import Err, Ok
+from .context import Context
 from .processor import NoPayload, Processor, ProcessorOptions
 
 P = TypeVar("P")
 R = TypeVar("R")
+E = TypeVar("E")
 P_contra = TypeVar("P_contra", contravariant=True)
 R_co = TypeVar("R_co", covariant=True)
 Builder_co = TypeVar("Builder_co", covariant=True)
@@ -29,11 +32,9 @@ class _PayloadAndContext(Protocol[P_contra, R_co]):
     def __call__(self, payload: P_contra, /, *, ctx: Any) -> R_co: ...
 
 
-_Takes: TypeAlias = Callable[[P], R] | _PayloadAndContext[P, R]
-_Wrapped: TypeAlias = Awaitable[Ok[R] | Err[Any]] | Ok[R] | Err[Any]
-_Plain: TypeAlias = R | Err[Any]
-_AllWrapped: TypeAlias = Awaitable[Sequence[Ok[R] | Err[Any]]] | Sequence[Ok[R] | Err[Any]]
-_AllPlain: TypeAlias = Awaitable[Sequence[R | Err[Any]]] | Sequence[R | Err[Any]]
+_Returns: TypeAlias = Awaitable["_Returns[R, E]"] | Ok[R] | Err[E] | R
+_ReturnsEach: TypeAlias = Awaitable[Sequence[_Returns[R, E]]] | Sequence[_Returns[R, E]]
+_ReturnsNone: TypeAlias = Awaitable[None] | None
 _Options: TypeAlias = ProcessorOptions
 
 
@@ -41,13 +42,19 @@ class BatchDecorator(Protocol):
     """Takes a handler of a list. The processor's types are those of one item."""
 
     @overload
-    def __call__(self, handler: _Takes[list[P], _AllWrapped[R]], /) -> Processor[P, R]: ...
+    def __call__(self, handler: Callable[[list[P]], _ReturnsEach[R, E]], /) -> Processor[P, R]: ...
     @overload
-    def __call__(self, handler: _Takes[list[P], _AllPlain[R]], /) -> Processor[P, R]: ...
+    def __call__(self, handler: _PayloadAndContext[list[P], _ReturnsEach[R, E]], /) -> Processor[P, R]: ...
     @overload
-    def __call__(self, handler: _Takes[list[P], Awaitable[None] | None], /) -> Processor[P, None]: ...
+    def __call__(
+        self, handler: Callable[[Context[Any], list[P]], _ReturnsEach[R, E]], /
+    ) -> Processor[P, R]: ...
     @overload
-    def __call__(self, handler: Callable[..., object], /) -> Processor[Any, Any]: ...
+    def __call__(self, handler: Callable[[list[P]], _ReturnsNone], /) -> Processor[P, None]: ...
+    @overload
+    def __call__(self, handler: _PayloadAndContext[list[P], _ReturnsNone], /) -> Processor[P, None]: ...
+    @overload
+    def __call__(self, handler: Callable[[Context[Any], list[P]], _ReturnsNone], /) -> Processor[P, None]: ...
 
 
 class Decorator(Protocol[Builder_co]):
@@ -59,51 +66,25 @@ class Decorator(Protocol[Builder_co]):
     def __call__(self, **options: Unpack[_Options]) -> Builder_co: ...
     @overload
     def __call__(
-        self, handler: _ContextOnly[_Wrapped[R]], /, **options: Unpack[_Options]
+        self, handler: _ContextOnly[_Returns[R, E]], /, **options: Unpack[_Options]
     ) -> Processor[NoPayload, R]: ...
     @overload
     def __call__(
-        self, handler: _ContextOnly[Awaitable[_Plain[R]]], /, **options: Unpack[_Options]
-    ) -> Processor[NoPayload, R]: ...
-    @overload
-    def __call__(
-        self, handler: _ContextOnly[_Plain[R]], /, **options: Unpack[_Options]
-    ) -> Processor[NoPayload, R]: ...
-    @overload
-    def __call__(
-        self, handler: _Takes[P, _Wrapped[R]], /, **options: Unpack[_Options]
+        self, handler: Callable[[P], _Returns[R, E]], /, **options: Unpack[_Options]
     ) -> Processor[P, R]: ...
     @overload
     def __call__(
-        self, handler: _Takes[P, Awaitable[_Plain[R]]], /, **options: Unpack[_Options]
-    ) -> Processor[P, R]: ...
-    @overload
-    def __call__(self, handler: _Takes[P, _Plain[R]], /, **options: Unpack[_Options]) -> Processor[P, R]: ...
-    @overload
-    def __call__(
-        self, handler: Callable[[Any, P], _Wrapped[R]], /, **options: Unpack[_Options]
+        self, handler: _PayloadAndContext[P, _Returns[R, E]], /, **options: Unpack[_Options]
     ) -> Processor[P, R]: ...
     @overload
     def __call__(
-        self, handler: Callable[[Any, P], Awaitable[_Plain[R]]], /, **options: Unpack[_Options]
+        self, handler: Callable[[Context[Any], P], _Returns[R, E]], /, **options: Unpack[_Options]
     ) -> Processor[P, R]: ...
     @overload
     def __call__(
-        self, handler: Callable[[Any, P], _Plain[R]], /, **options: Unpack[_Options]
-    ) -> Processor[P, R]: ...
-    @overload
-    def __call__(
-        self, handler: Callable[[], _Wrapped[R]], /, **options: Unpack[_Options]
+        self, handler: Callable[[], _Returns[R, E]], /, **options: Unpack[_Options]
     ) -> Processor[NoPayload, R]: ...
     @overload
     def __call__(
-        self, handler: Callable[[], Awaitable[_Plain[R]]], /, **options: Unpack[_Options]
-    ) -> Processor[NoPayload, R]: ...
-    @overload
-    def __call__(
-        self, handler: Callable[[], _Plain[R]], /, **options: Unpack[_Options]
-    ) -> Processor[NoPayload, R]: ...
-    @overload
-    def __call__(
-        self, handler: Callable[..., object], /, *, batch: Batch | None = None, **options: Unpack[_Options]
+        self, handler: Callable[..., object], /, *, batch: Batch, **options: Unpack[_Options]
     ) -> Processor[Any, Any]: ...
