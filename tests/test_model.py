@@ -226,7 +226,8 @@ class Game:
         match name:
             case "add":
                 stamped = [run for index, run in enumerate(arguments[0]) if index not in answer]
-                answer = dict(answer), stamped
+                # A store that joins consecutive adds may answer with the data of a later merge.
+                answer = {index: (run.run_id, run.state) for index, run in answer.items()}, stamped
             case "advance":
                 answer = answer.value
             case "claim":
