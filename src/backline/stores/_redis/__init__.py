@@ -1,0 +1,5 @@
+"""The Redis store."""
+
+from .store import RedisStore
+
+__all__ = ["RedisStore"]

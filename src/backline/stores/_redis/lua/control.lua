@@ -1,0 +1,49 @@
+-- Operations by which a user steers one job or one processor.
+
+function operations.cancel(id)
+  local run, doomed = latest(id), {}
+  if not run then return {refused = 'unknown', id = id} end
+  if run.state > RUNNING then return {false, doomed} end
+  if run.state == RUNNING then
+    revoked[#revoked + 1] = id
+    if run.more.key then begin_hold(run) else write('ZREM', LEASES, tagged(run.seq, id)) end
+  end
+  withdraw(run)
+  finish(run, CANCELLED, doomed)
+  spend(run)
+  return {export({run}), doomed}
+end
+
+function operations.release(id)
+  local run = latest(id)
+  if not run then return {refused = 'unknown', id = id} end
+  if run.state ~= PENDING or not run.more.held then return {refused = 'not_held', run = export({run})} end
+  run.more.held = nil
+  touch(run)
+  if (run.more.unmet or 0) == 0 then unblock(run) end
+  spend(run)
+  return export({run})
+end
+
+local function why_not_retry(run)
+  if run.state < FAILED then return 'not_retryable' end
+  if (run.more.broken or 0) > 0 then return 'parent_has_failed' end
+  if run.more.key and key_of(run.processor, run.more.key).next then return 'key_is_taken' end
+end
+
+function operations.retry(id)
+  local ended = latest(id)
+  if not ended then return {refused = 'unknown', id = id} end
+  local reason = why_not_retry(ended)
+  if reason then return {refused = reason, run = export({ended})} end
+  ended.more.held = nil
+  local run = start_afresh(ended)
+  revive_dependents(run)
+  spend(run)
+  return export({run})
+end
+
+function operations.pause(processor, paused)
+  line_of(processor).paused, work[processor] = paused, true
+  return {}
+end

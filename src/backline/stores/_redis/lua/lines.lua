@@ -1,0 +1,151 @@
+-- A processor's counts, and the sorted sets in which its runs wait. `run.spot` tells which one holds a
+-- run and `run.place` where, so that any run can be taken out without a search.
+
+-- The count of each state, then in_line, on_last_chance, in_backoff, holds, next_due, paused
+local LINE = '<dddddddddddB'
+local NOWHERE, IN_LINE, ON_LAST_CHANCE, DELAYED = 0, 1, 2, 3
+-- Places count up from here at the back of a line, and down from here at its front.
+local MIDDLE = 2 ^ 50
+
+local lines = {}
+
+local function line_of(processor)
+  local line = lines[processor]
+  if line then return line end
+  local stored = call('HGET', META, 'line:' .. processor)
+  local a, b, c, d, e, f, in_line, on_last_chance, in_backoff, holds, next_due, paused =
+    unpack_struct(LINE, stored or pack(LINE, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, NEVER, 0))
+  line = {
+    a, b, c, d, e, f, in_line = in_line, on_last_chance = on_last_chance, in_backoff = in_backoff,
+    holds = holds, next_due = next_due, paused = paused == 1, stored = stored,
+  }
+  lines[processor] = line
+  return line
+end
+
+local function save_lines()
+  for processor, line in pairs(lines) do
+    local packed = pack(LINE, line[1], line[2], line[3], line[4], line[5], line[6], line.in_line,
+      line.on_last_chance, line.in_backoff, line.holds, line.next_due, line.paused and 1 or 0)
+    if packed ~= (line.stored or pack(LINE, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, NEVER, 0)) then
+      write('HSET', META, 'line:' .. processor, packed)
+      if not line.stored then write('SADD', PREFIX .. 'processors', processor) end
+    end
+  end
+end
+
+local function move(run, state)
+  local line = line_of(run.processor)
+  line[run.state] = line[run.state] - 1
+  line[state] = line[state] + 1
+  run.state = state
+  touch(run)
+  changed[#changed + 1] = run.id
+end
+
+local function next_place(at_front)
+  tally.place = tally.place + 1
+  return at_front and MIDDLE - tally.place or MIDDLE + tally.place
+end
+
+local function join_line(run, at_front)
+  local processor, more = run.processor, run.more
+  local line = line_of(processor)
+  run.place = next_place(at_front)
+  touch(run)
+  -- A worker that left runs in line comes back without being told.
+  if at_front or more.last_chance or line.in_line == 0 then work[processor] = true end
+  if more.last_chance then
+    run.spot, line.on_last_chance = ON_LAST_CHANCE, line.on_last_chance + 1
+    write('ZADD', PREFIX .. 'last:' .. processor, '0', tagged(run.place, run.id))
+  else
+    run.spot, line.in_line = IN_LINE, line.in_line + 1
+    write('ZADD', PREFIX .. 'line:' .. processor, more.priority and -more.priority or '0',
+      tagged(run.place, run.id))
+  end
+end
+
+local function delay(run)
+  local line = line_of(run.processor)
+  run.spot = DELAYED
+  touch(run)
+  write('ZADD', PREFIX .. 'delayed:' .. run.processor, run.run_at, tagged(run.seq, run.id))
+  if run.more.backoff then line.in_backoff = line.in_backoff + 1 end
+  if run.run_at < line.next_due then line.next_due, work[run.processor] = run.run_at, true end
+end
+
+local function leave_delayed(run, line)
+  write('ZREM', PREFIX .. 'delayed:' .. run.processor, tagged(run.seq, run.id))
+  if run.more.backoff then line.in_backoff = line.in_backoff - 1 end
+end
+
+local function find_next_due(processor, line)
+  line.next_due = tonumber(send('ZRANGE', PREFIX .. 'delayed:' .. processor, 0, 0, 'WITHSCORES')[2]) or NEVER
+end
+
+local function withdraw(run)
+  local line = line_of(run.processor)
+  if run.spot == IN_LINE then
+    line.in_line = line.in_line - 1
+    write('ZREM', PREFIX .. 'line:' .. run.processor, tagged(run.place, run.id))
+  elseif run.spot == ON_LAST_CHANCE then
+    line.on_last_chance = line.on_last_chance - 1
+    write('ZREM', PREFIX .. 'last:' .. run.processor, tagged(run.place, run.id))
+  elseif run.spot == DELAYED then
+    leave_delayed(run, line)
+    find_next_due(run.processor, line)
+  end
+  run.spot = NOWHERE
+end
+
+-- Turn members of the form <n>id into ids, and read their runs.
+local function preload_tagged(members)
+  for i = 1, #members do members[i] = members[i]:sub(9) end
+  preload(members)
+  return members
+end
+
+local function promote_due_runs(processor, line)
+  local due = preload_tagged(send('ZRANGE', PREFIX .. 'delayed:' .. processor, '-inf', now + CLOCK_TOLERANCE,
+    'BYSCORE', 'LIMIT', 0, MOST_RUNS))
+  for _, id in ipairs(due) do
+    leave_delayed(loaded[id], line)
+    join_line(loaded[id])
+  end
+  tally.runs = tally.runs + #due
+  find_next_due(processor, line)
+end
+
+-- Move up to `limit` runs from the front of a sorted set to `runs`, and return how many.
+local function take(key, limit, runs)
+  if limit <= 0 then return 0 end
+  local ids = preload_tagged(send('ZRANGE', key, '0', limit - 1))
+  local before, count = #runs, 0
+  while count < #ids do
+    count = count + 1
+    local run = loaded[ids[count]]
+    run.spot = NOWHERE
+    runs[before + count] = run
+    if not spend(run) then break end
+  end
+  if count > 0 then call('ZREMRANGEBYRANK', key, '0', count - 1) end
+  return count
+end
+
+-- 0 if a run is in line, else seconds until the first delayed one is due, else NEVER.
+local function due_in(line)
+  return line.in_line > 0 and 0 or math.max(line.next_due - now, 0)
+end
+
+local function shelf_of(processor, state)
+  return PREFIX .. (state == SUCCESS and 'shelf4:' or state == FAILED and 'shelf5:' or 'shelf6:') .. processor
+end
+
+local function put_on_shelf(run, as_oldest)
+  write('ZADD', shelf_of(run.processor, run.state), next_place(as_oldest), run.id)
+end
+
+-- A whole number, which a small sorted set compares without parsing it.
+local function deadline_of(lease)
+  return string.format('%.0f', (now + cmsgpack.unpack(lease)[2]) * 1e6)
+end

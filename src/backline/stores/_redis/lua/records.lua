@@ -1,0 +1,134 @@
+-- Runs as tables. Each is read at most once, changed in place, marked with `touch`, and written by `save`.
+--
+-- A record is RECORD's fields followed by `more`, a MessagePack map of whatever is rare:
+--   terms     priority, timeout, headers, key, tick, named, after (true if there are parents)
+--   tries     number, attempt, stalls, backoff, last_chance
+--   outcome   progress, and failure, culprit (a parent's id) or stalled (the limit); doomed
+--   graph     held, linked, unmet, broken, is_parent, spared
+--   edition   the number of the run that brought the payload, if that was not the first
+-- records.py reads the same format.
+
+-- state, spot, seq, place, size, created, run_at, started, finished, processor, lease
+local RECORD = '<BBdddddddI4c0I4c0'
+-- An index's score is its band times this, plus seq. Earlier runs' bands come after the six states.
+local BAND, EARLIER = 2 ^ 48, 6
+
+local loaded, touched = {}, {}
+
+local function decode(id, record)
+  local state, spot, seq, place, size, created, run_at, started, finished, processor, lease, rest =
+    unpack_struct(RECORD, record)
+  return {
+    id = id, state = state, spot = spot, seq = seq, place = place, size = size, created = created,
+    run_at = run_at, started = started, finished = finished, processor = processor, lease = lease,
+    more = rest > #record and {} or cmsgpack.unpack(record:sub(rest)), record = record,
+  }
+end
+
+local function encode(run)
+  local processor, lease = run.processor, run.lease
+  local record = pack(RECORD, run.state, run.spot, run.seq, run.place, run.size, run.created, run.run_at,
+    run.started, run.finished, #processor, processor, #lease, lease)
+  return next(run.more) and record .. cmsgpack.pack(run.more) or record
+end
+
+local function new_run(id, processor, size, run_at, more)
+  return {
+    id = id, state = WAITING, spot = 0, seq = 0, place = 0, size = size, created = now,
+    run_at = run_at, started = 0, finished = 0, processor = processor, lease = '',
+    more = more, record = '',
+  }
+end
+
+-- Read the latest runs of ids[first..last] with one command.
+local function preload(ids, first, last)
+  local missing, count = {}, 0
+  for i = first or 1, last or #ids do
+    if loaded[ids[i]] == nil then
+      count = count + 1
+      missing[count] = ids[i]
+    end
+  end
+  local records = read_fields(RUNS, missing)
+  for i = 1, count do
+    local id = missing[i]
+    loaded[id] = records[i] and decode(id, records[i])
+  end
+end
+
+-- The job's latest run, or false.
+local function latest(id)
+  if loaded[id] == nil then preload({id}) end
+  return loaded[id]
+end
+
+local function field_of(id, number)
+  return number and id .. SEPARATOR .. number or id
+end
+
+local function earlier_run(id, number)
+  local record = send('HGET', RUNS, field_of(id, number))
+  return record and decode(id, record)
+end
+
+local function touch(run)
+  if run.record then
+    run.record = false
+    touched[#touched + 1] = run
+  end
+end
+
+local function write_run(run, field, band)
+  run.record = encode(run)
+  write('HSET', RUNS, field, run.record)
+  write('ZADD', PREFIX .. 'index:' .. run.processor, band * BAND + run.seq, field)
+end
+
+local function save()
+  for i = 1, #touched do
+    local run = touched[i]
+    if not run.record then write_run(run, run.id, run.state) end
+  end
+  touched = {}
+end
+
+-- Save and let go of every run, to keep a long loop's memory flat. No caller may still hold one.
+local function unload()
+  save()
+  loaded = {}
+end
+
+-- File a run that another is about to follow.
+local function archive(run)
+  write('ZREM', PREFIX .. 'index:' .. run.processor, run.id)
+  write_run(run, field_of(run.id, run.more.number or 1), EARLIER + run.state)
+  changed[#changed + 1] = run.id
+end
+
+local function parents_of(run)
+  return cmsgpack.unpack(send('HGET', PREFIX .. 'parents', field_of(run.id, run.more.edition)))
+end
+
+-- Count a run that goes into an answer. Return whether there is room for another.
+local function spend(run)
+  tally.runs = tally.runs + 1
+  if run then tally.bytes = tally.bytes + run.size + #(run.record or '') end
+  return tally.bytes < MOST_BYTES
+end
+
+-- Runs as the client reads them: ids, records and payloads, then results and parents for those with any.
+local function export(runs)
+  save()
+  local ids, records, payloads, results, parents = {}, {}, {}, {}, {}
+  for i = 1, #runs do
+    local run = runs[i]
+    local field = field_of(run.id, run.more.edition)
+    ids[i], records[i], payloads[i] = run.id, run.record, field
+    if run.state == SUCCESS then results[#results + 1] = run.id end
+    if run.more.after then parents[#parents + 1] = field end
+  end
+  return {
+    ids, records, read_fields(PAYLOADS, payloads), read_fields(RESULTS, results),
+    read_fields(PREFIX .. 'parents', parents),
+  }
+end

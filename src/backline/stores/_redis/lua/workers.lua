@@ -1,0 +1,118 @@
+-- A lease arrives and is kept as one packed string: worker, seconds, max_stalls.
+
+local function guard(id, seq, lease)
+  local run = loaded[id]
+  return run and run.state == RUNNING and run.seq == seq and run.lease == lease and run
+end
+
+function operations.claim(processor, limit, lease, last_chance)
+  local line, runs = line_of(processor), {}
+  if line.paused then return {false, NEVER, false} end
+  if line.next_due <= now + CLOCK_TOLERANCE then promote_due_runs(processor, line) end
+  if last_chance and limit > 0 and line.on_last_chance > 0 then
+    line.on_last_chance = line.on_last_chance - take(PREFIX .. 'last:' .. processor, 1, runs)
+  end
+  line.in_line = line.in_line - take(PREFIX .. 'line:' .. processor, math.min(limit - #runs, line.in_line), runs)
+  local wait, last_chance_waits = due_in(line), line.on_last_chance > 0
+  -- Nobody need wake for runs that came and went within this call.
+  if wait == NEVER and not last_chance_waits then work[processor] = nil end
+  if #runs == 0 then return {false, wait, last_chance_waits} end
+  local deadline = deadline_of(lease)
+  for i = 1, #runs do
+    local run = runs[i]
+    move(run, RUNNING)
+    run.started, run.lease = now, lease
+    write('ZADD', LEASES, deadline, tagged(run.seq, run.id))
+    if run.more.key then begin_key(run) end
+  end
+  return {export(runs), wait, last_chance_waits}
+end
+
+local function put_back(run, snooze)
+  move(run, WAITING)
+  run.started, run.lease, run.more.progress = 0, '', nil
+  if snooze then
+    run.run_at, run.more.backoff = now + snooze, nil
+    enqueue(run)
+  else
+    join_line(run, true)
+  end
+end
+
+-- Return the successor, if the failure earns a retry.
+local function fail(run, failure, doomed)
+  run.more.failure, run.more.doomed = failure.text, failure.doomed
+  if not failure.retry_in then return finish(run, FAILED, doomed) end
+  local successor = successor_of(run, now + failure.retry_in)
+  successor.more.attempt, successor.more.backoff = (run.more.attempt or 1) + 1, true
+  fail_and_follow(run, successor)
+  return successor
+end
+
+function operations.settle(ids, seqs, leases, states, details)
+  local refused, doomed, successors = {}, {}, {}
+  preload(ids)
+  for i = 1, #ids do
+    local id, state, detail = ids[i], states[i], details[i]
+    local run = guard(id, seqs[i], leases[i])
+    if not run then
+      refused[#refused + 1] = i - 1
+      end_hold(seqs[i], id)
+    else
+      write('ZREM', LEASES, tagged(run.seq, id))
+      if state == WAITING then
+        put_back(run, detail)
+      elseif state == FAILED then
+        local successor = fail(run, detail, doomed)
+        if successor then successors[#successors + 1] = successor.seq end
+      else
+        if detail then
+          run.size = run.size + #detail
+          write('HSET', RESULTS, id, detail)
+        end
+        finish(run, state, doomed)
+      end
+    end
+  end
+  tally.runs = tally.runs + #ids
+  return {now, refused, doomed, successors}
+end
+
+function operations.report(ids, seqs, leases, marks)
+  local refused = {}
+  preload(ids)
+  for i = 1, #ids do
+    local run = guard(ids[i], seqs[i], leases[i])
+    if run then
+      run.more.progress = marks[i]
+      touch(run)
+      changed[#changed + 1] = run.id
+    else
+      refused[#refused + 1] = i - 1
+    end
+  end
+  tally.runs = tally.runs + #ids
+  return refused
+end
+
+local function was_cancelled(id, seq, number)
+  local run = loaded[id]
+  if run and run.seq ~= seq then run = earlier_run(id, number) end
+  return run and run.seq == seq and run.state == CANCELLED
+end
+
+function operations.renew(ids, seqs, leases, numbers)
+  local refused = {}
+  preload(ids)
+  for i = 1, #ids do
+    local id, seq = ids[i], seqs[i]
+    local holder = guard(id, seq, leases[i])
+    if not holder then
+      refused[#refused + 1] = {i - 1, was_cancelled(id, seq, numbers[i])}
+      holder = hold_of(seq, id)
+    end
+    if holder then write('ZADD', LEASES, deadline_of(holder.lease), tagged(seq, id)) end
+  end
+  tally.runs = tally.runs + #ids
+  return refused
+end

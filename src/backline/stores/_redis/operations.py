@@ -1,0 +1,325 @@
+"""The port's operations as conversations with the script.
+
+Each is a generator that yields a request, is sent its reply, and returns the port's answer. One that has
+more than a script's worth to do yields again. Runs are stamped only from a reply, so only with what is stored.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from ..._model.errors import JobNotFoundError, QueueFullError, StoreError
+from ..._model.run import Failure, Lease, Outcome, ProgressMark, Run, Tries, dependency_failure
+from ..._model.states import FAILED, SUCCESS, WAITING, Counts, JobErrorCode, JobState
+from .. import port
+from .._parts import dump_failure, dump_progress
+from ..port import Changed, Claimed, Cursor, Expiry, Lock, Overview, Pruned, Query, Settled
+from .records import STATE_CODES, STATES, load_runs, pack_lease, shape_of, text, texts, to_json, unpack
+from .script import MOST_BYTES, MOST_RUNS
+
+T = TypeVar("T")
+Conversation: TypeAlias = Generator[tuple[Any, ...], Any, T]
+
+_INVALID_TRANSITIONS = {
+    b"not_held": port.not_held,
+    b"not_retryable": port.not_retryable,
+    b"parent_has_failed": port.parent_has_failed,
+    b"key_is_taken": port.key_is_taken,
+}
+
+
+def error_for(refusal: dict[bytes, Any]) -> Exception:
+    match refusal[b"refused"]:
+        case b"unknown":
+            return JobNotFoundError.of(text(refusal[b"id"]))
+        case b"queue_full":
+            return QueueFullError.of(text(refusal[b"processor"]), refusal[b"limit"])
+        case b"memory_full":
+            return StoreError(
+                "Redis is out of memory, so nothing was added; raise its maxmemory, or free some with "
+                "purge() or a shorter retention="
+            )
+        case reason:
+            return _INVALID_TRANSITIONS[reason](load_runs(refusal[b"run"])[0])
+
+
+def _or_false(value: Any) -> Any:
+    return False if value is None else value
+
+
+def _wait(seconds: float) -> float | None:
+    return None if seconds == math.inf else float(seconds)
+
+
+def _pages(count: int, sizes: Sequence[int] = ()) -> Iterator[slice]:
+    """Cut a list into pieces. Each but the last fills a script, so no later call overtakes the next."""
+    start = 0
+    while start < count:
+        end = min(start + MOST_RUNS, count)
+        if sum(sizes[start:end]) > MOST_BYTES:
+            end, total = start, 0
+            while total < MOST_BYTES:
+                end, total = end + 1, total + sizes[end]
+        yield slice(start, end)
+        start = end
+
+
+def _claims(runs: Sequence[Run]) -> tuple[list[str], list[int], list[bytes]]:
+    """The columns that a guard needs."""
+    leases, lease, packed = [], None, b""
+    for run in runs:
+        if run.lease is not lease:
+            lease, packed = run.lease, pack_lease(run.lease)
+        leases.append(packed)
+    return [run.job_id for run in runs], [run.seq for run in runs], leases
+
+
+# Producers
+
+
+def _new_jobs(runs: Sequence[Run], limits: Mapping[str, int]) -> tuple[Any, ...]:
+    shapes: list[dict[str, Any]] = []
+    numbers, processor, terms, has_terms = [], None, None, False
+    for run in runs:
+        if run.terms is not terms or run.processor != processor:
+            processor, terms = run.processor, run.terms
+            shapes.append(shape_of(processor, terms))
+            has_terms = has_terms or "terms" in shapes[-1]
+        numbers.append(len(shapes))
+    return [run.job_id for run in runs], [run.data for run in runs], numbers, shapes, dict(limits), has_terms
+
+
+def _stamp_new_jobs(runs: Sequence[Run], reply: Any) -> dict[int, Run]:
+    now, seq, stamps, duplicates, exported = reply
+    now, known = float(now), load_runs(exported)
+    answer = {index: known[number] for index, number in duplicates}
+    seqs_of_revived = {}
+    for index, code, number, culprit, revived in stamps:
+        run = runs[index]
+        run.state, seqs_of_revived[index] = STATES[code], revived
+        if number > 1:
+            run.tries = Tries(number)
+        if culprit:
+            run.conclude(FAILED, dependency_failure(text(culprit)), now)
+    for index, run in enumerate(runs):
+        run.arrive(now)
+        if index not in answer:
+            run.seq = seq = seq + 1
+            if index in seqs_of_revived:
+                seq += seqs_of_revived[index]
+    return answer
+
+
+def add(runs: Sequence[Run], limits: Mapping[str, int]) -> Conversation[Mapping[int, Run]]:
+    return _stamp_new_jobs(runs, (yield "add", *_new_jobs(runs, limits)))
+
+
+def advance(name: str, expected: str | None, value: str | None, runs: Sequence[Run]) -> Conversation[Cursor]:
+    current, now, added = yield "advance", name, _or_false(expected), _or_false(value), _new_jobs(runs, {})
+    if added:
+        _stamp_new_jobs(runs, added)
+    return Cursor(None if current is False else text(current), float(now))
+
+
+# Workers
+
+
+def claim(processor: str, limit: int, lease: Lease, last_chance: bool) -> Conversation[Claimed]:
+    runs, due_in, waits = yield "claim", processor, min(limit, MOST_RUNS), pack_lease(lease), last_chance
+    return Claimed(load_runs(runs), _wait(due_in), waits)
+
+
+def _failure_for_script(failure: Failure) -> dict[str, Any]:
+    detail: dict[str, Any] = {"text": to_json(dump_failure(failure))}
+    if failure.retry_in is not None:
+        detail["retry_in"] = failure.retry_in
+    if failure.code is JobErrorCode.DEPENDENCY_FAILED:
+        detail["doomed"] = True
+    return detail
+
+
+def settle(outcomes: Sequence[Outcome]) -> Conversation[Settled]:
+    order: list[int] = []
+    handed_back: list[int] = []
+    for index, (_, state, detail) in enumerate(outcomes):
+        (handed_back if state is WAITING and detail is None else order).append(index)
+    if handed_back:
+        # Each goes to the very front, so the first must go last.
+        order += reversed(handed_back)
+        outcomes = [outcomes[index] for index in order]
+    details = [
+        _failure_for_script(detail) if state is FAILED else False if detail is None else detail
+        for _, state, detail in outcomes
+    ]
+    sizes = [len(detail) if state is SUCCESS and detail else 0 for _, state, detail in outcomes]
+    refused: set[int] = set()
+    doomed: list[str] = []
+    for page in _pages(len(outcomes), sizes):
+        runs, states, _ = zip(*outcomes[page], strict=True)
+        codes = [STATE_CODES[state] for state in states]
+        now, misses, failed, successors = yield "settle", *_claims(runs), codes, details[page]
+        _stamp_outcomes(outcomes[page], set(misses), iter(successors), float(now))
+        if misses or failed:
+            refused.update(order[page.start + miss] for miss in misses)
+            doomed += texts(failed)
+    return Settled(refused, doomed)
+
+
+def _stamp_outcomes(outcomes: Sequence[Outcome], misses: set[int], seqs: Iterator[int], now: float) -> None:
+    for index, (run, state, detail) in enumerate(outcomes):
+        if index not in misses:
+            run.conclude(state, detail, now)
+            if state is FAILED and detail.retry_in is not None:
+                run.latest().seq = next(seqs)
+
+
+def report(marks: Sequence[tuple[Run, ProgressMark]]) -> Conversation[Collection[int]]:
+    refused: set[int] = set()
+    details = [to_json(dump_progress(mark)) for _, mark in marks]
+    for page in _pages(len(marks), list(map(len, details))):
+        misses = yield "report", *_claims([run for run, _ in marks[page]]), details[page]
+        refused.update(page.start + miss for miss in misses)
+    for index, (run, mark) in enumerate(marks):
+        if index not in refused:
+            run.progress = mark
+    return refused
+
+
+def renew(runs: Sequence[Run]) -> Conversation[Mapping[int, port.Revocation]]:
+    revoked: dict[int, port.Revocation] = {}
+    for page in _pages(len(runs)):
+        misses = yield "renew", *_claims(runs[page]), [run.tries.number for run in runs[page]]
+        for index, cancelled in misses:
+            revoked[page.start + index] = "cancelled" if cancelled else "lease_lost"
+    return revoked
+
+
+# Control
+
+
+def cancel(job_id: str) -> Conversation[Changed]:
+    runs, doomed = yield "cancel", job_id
+    return Changed(load_runs(runs), texts(doomed))
+
+
+def release(job_id: str) -> Conversation[Run]:
+    return load_runs((yield "release", job_id))[0]
+
+
+def retry(job_id: str) -> Conversation[Run]:
+    return load_runs((yield "retry", job_id))[0]
+
+
+def pause(processor: str, paused: bool) -> Conversation[None]:
+    yield "pause", processor, paused
+
+
+# Reading
+
+
+def get(job_ids: Sequence[str]) -> Conversation[list[Run | None]]:
+    runs: list[Run | None] = []
+    while asked := list(job_ids[len(runs) : len(runs) + MOST_RUNS]):
+        exported, answered = yield "get", asked
+        found = {run.job_id: run for run in load_runs(exported)}
+        runs += map(found.get, asked[:answered])
+    return runs
+
+
+def history(job_id: str) -> Conversation[list[Run]]:
+    runs: list[Run] = []
+    while True:
+        exported, count = yield "history", job_id, len(runs)
+        runs += load_runs(exported)
+        if len(runs) >= count:
+            return runs
+
+
+def find(query: Query) -> Conversation[list[Run]]:
+    states = [STATE_CODES[state] for state in query.states or JobState]
+    runs: list[Run] = []
+    may_be_more = True
+    while may_be_more and len(runs) < query.limit:
+        exported, may_be_more = yield (
+            "find",
+            states,
+            _or_false(query.processor),
+            min(query.limit - len(runs), MOST_RUNS),
+            runs[-1].seq if runs else _or_false(query.beyond),
+            query.newest_first,
+            query.latest_only,
+        )
+        runs += load_runs(exported)
+    return runs
+
+
+def busy(processors: Sequence[str], within: float) -> Conversation[bool]:
+    return bool((yield "busy", list(processors), within)[0])
+
+
+def _pairs(flat: list[bytes]) -> Iterator[tuple[str, bytes]]:
+    return zip(texts(flat[::2]), flat[1::2], strict=True)
+
+
+def overview() -> Conversation[Overview]:
+    now, lines, cursors, packed_locks = yield ("overview",)
+    locks = {}
+    for name, packed in _pairs(packed_locks):
+        owner, note, until = unpack(packed)
+        if until > now:
+            locks[name] = Lock(text(owner), text(note))
+    return Overview(
+        now=float(now),
+        counts={text(name): Counts(*counts) for name, _, counts in sorted(lines) if any(counts)},
+        paused=frozenset(text(name) for name, paused, _ in lines if paused),
+        cursors={name: text(value) for name, value in _pairs(cursors)},
+        locks=locks,
+    )
+
+
+# Upkeep
+
+
+def expiry() -> Conversation[Expiry | None]:
+    first = yield ("expiry",)
+    return Expiry(*map(float, first)) if first and first[1] != math.inf else None
+
+
+def reap(limit: int) -> Conversation[Changed]:
+    exported, doomed = yield "reap", limit
+    stalled: list[Run] = []
+    for run in load_runs(exported):
+        if run.state is FAILED:
+            stalled.append(run)
+        else:
+            stalled[-1].successor = run
+    return Changed(stalled, texts(doomed))
+
+
+def lock(name: str, owner: str, ttl: float, note: str) -> Conversation[bool]:
+    return bool((yield "lock", name, owner, ttl, note)[0])
+
+
+def prune(
+    processor: str, state: JobState, max_age: float | None, max_count: int | None, limit: int
+) -> Conversation[Pruned]:
+    bounds = _or_false(max_age), _or_false(max_count), min(limit, MOST_RUNS)
+    removed, due_in = yield "prune", processor, STATE_CODES[state], *bounds
+    return Pruned(removed, _wait(due_in))
+
+
+def forget(job_ids: Sequence[str]) -> Conversation[None]:
+    for page in _pages(len(job_ids)):
+        yield "forget", list(job_ids[page])
+
+
+def leave(member_id: str) -> Conversation[None]:
+    """Beyond the port: drop a member's receipt."""
+    yield "leave", member_id
+
+
+OPERATIONS: dict[str, Callable[..., Conversation[Any]]] = {
+    name: globals()[name] for name in (*port.Store.__abstractmethods__, "leave")
+}

@@ -1,0 +1,125 @@
+"""Where the server is, how to connect to it, and how to say what went wrong without the password."""
+
+from __future__ import annotations
+
+import re
+import socket
+from typing import Any
+from urllib.parse import urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.retry import Retry
+
+from ..._model import options
+from ..._model.errors import StoreError
+
+#: Seconds of silence after which the server counts as out of reach, unless `socket_timeout` is given.
+TIMEOUT = 3.0
+_DEFAULT_PREFIX = "backline"
+# The listener never writes, so only the kernel can find that its peer has gone.
+_KEEPALIVE = {
+    getattr(socket, name): value
+    for name, value in {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}.items()
+    if hasattr(socket, name)
+}
+
+
+class Server:
+    def __init__(self, url_or_client: object, prefix: str | None) -> None:
+        if isinstance(url_or_client, str):
+            settings = _settings_in(url_or_client)
+            self._kind = settings.pop("connection_class", redis.Connection)
+        elif isinstance(url_or_client, redis.Redis):
+            pool = url_or_client.connection_pool
+            self._kind, settings = pool.connection_class, dict(pool.connection_kwargs)
+        else:
+            kind = type(url_or_client)
+            raise TypeError(
+                f"RedisStore cannot use a {kind.__module__}.{kind.__name__}; give a URL such as "
+                "'redis://host:6379/0', a redis.Redis, or what Sentinel.master_for returns"
+            )
+        self.prefix = _choose_prefix(prefix, settings.pop("prefix", None))
+        self.database = settings.get("db", 0)
+        self.timeout: float = settings.get("socket_timeout") or TIMEOUT
+        self.name = _name_of(settings)
+        # Maintenance notifications need version 3 of the protocol.
+        self._settings = {name: value for name, value in settings.items() if "maint" not in name} | {
+            "protocol": 2,
+            "decode_responses": False,
+            "health_check_interval": 0,
+            "retry": Retry(NoBackoff(), 0),
+            "socket_timeout": self.timeout,
+            "socket_connect_timeout": settings.get("socket_connect_timeout") or self.timeout,
+        }
+        try:
+            self.connection()
+        except (TypeError, ValueError, redis.RedisError) as error:
+            raise StoreError(f"the options for {self.name} are not valid: {self._quote(error)}") from None
+
+    def connection(self) -> Any:
+        """A connection of our own, not yet open, with the client's settings but none of its retries."""
+        return self._kind(**self._settings)
+
+    def explain(self, error: Exception) -> StoreError:
+        said = self._quote(error)
+        if isinstance(error, redis.AuthenticationError):
+            problem = f"refused the login ({said}); check the user name and password"
+        elif isinstance(error, redis.exceptions.NoPermissionError):
+            problem = (
+                f"denied access ({said}); allow the user the keys and channels '{{{self.prefix}}}:*' "
+                "and the commands in +@all -@dangerous +info"
+            )
+        elif isinstance(error, redis.ReadOnlyError) or "readonly replica" in said:
+            problem = "is a read-only replica; connect to the primary"
+        elif said.startswith("BACKLINE_FORMAT"):
+            problem = (
+                f"holds jobs in format {said.partition(' ')[2]} under the prefix {self.prefix!r}, "
+                "and this Backline knows format 1; upgrade Backline"
+            )
+        elif isinstance(error, redis.ResponseError):
+            problem = f"refused the request: {said}"
+        else:
+            problem = f"is out of reach ({said}); check that it runs, and its address and TLS settings"
+        return StoreError(f"{self.name} {problem}")
+
+    def _quote(self, error: Exception) -> str:
+        # A server repeats the arguments of a command that it does not know, AUTH included.
+        return str(error).partition(", with args beginning with")[0].rstrip(". ")
+
+
+def _settings_in(url: str) -> dict[str, Any]:
+    # The URL and the parser's complaint may both hold the password, so neither is shown.
+    try:
+        parts = urlsplit(url)
+        settings: dict[str, Any] = parse_url(parts.scheme + url[len(parts.scheme) :])  # type: ignore[no-untyped-call]
+        is_tcp = parts.scheme != "unix"
+        is_sound = not (parts.fragment or "@" in parts.query) and (
+            not is_tcp or re.fullmatch(r"/?\d*/?", parts.path)
+        )
+    except ValueError:
+        is_sound = False
+    if not is_sound:
+        raise StoreError(
+            "the Redis URL is not valid; give one such as redis://user:password@host:6379/0?prefix=app, "
+            "with any @ / ? # in the password percent-encoded"
+        )
+    keepalive = {"socket_keepalive": True, "socket_keepalive_options": _KEEPALIVE} if is_tcp else {}
+    return keepalive | settings
+
+
+def _choose_prefix(given: str | None, in_url: str | None) -> str:
+    if given is not None and in_url not in (None, given):
+        raise ValueError(options.complaint("prefix", given, f"the URL has prefix={in_url!r}; give only one"))
+    prefix = options.text("prefix", in_url or _DEFAULT_PREFIX if given is None else given)
+    if "{" in prefix or "}" in prefix:
+        raise ValueError(options.complaint("prefix", prefix, "leave out braces; the store adds the hash tag"))
+    return prefix
+
+
+def _name_of(settings: dict[str, Any]) -> str:
+    if service := getattr(settings.get("connection_pool"), "service_name", None):
+        return f"Redis (Sentinel service {service!r})"
+    address = settings.get("path") or f"{settings.get('host', 'localhost')}:{settings.get('port', 6379)}"
+    return f"Redis at {address}"
