@@ -16,7 +16,7 @@ import attrs
 import pytest
 
 from backline import WorkerError
-from backline._model.states import JobState
+from backline._model.states import Counts, JobState
 from backline.stores import Failure, Lease, ProgressMark, Query, Run
 from backline.stores._memory.detached import DetachedMemoryStore
 from backline.stores._parts import dump_terms
@@ -212,7 +212,7 @@ class Game:
     def survey(self, client):
         self.listing, overview = client.exchange(("find", (Query(limit=10_000),)), ("overview", ()))
         yield "(all runs)", self.plain(self.listing)
-        yield "(counts)", dict(overview.counts)
+        yield "(counts)", {name: counts for name, counts in overview.counts.items() if counts != Counts()}
         yield (
             "(settings)",
             self.plain([sorted(overview.paused), dict(overview.cursors), dict(overview.locks)]),
