@@ -110,7 +110,8 @@ def load_runs(exported: Any) -> list[Run]:
         read_tail = _read_short_tail if len(tail) < 200 and b'{"' not in tail else _read_tail
         processor, lease, terms, tries, failure, progress, has_parents = read_tail(tail)
         if has_parents:
-            terms = attrs.evolve(terms, after=tuple(texts(unpack(next(parents)))))
+            after = tuple(texts(unpack(next(parents))))
+            terms = Terms(terms.priority, terms.timeout, terms.headers, after, terms.key, terms.tick, terms.named)
         state = STATES[code]
         result = next(results) if state is SUCCESS else False
         runs.append(

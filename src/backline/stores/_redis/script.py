@@ -12,9 +12,23 @@ MOST_RUNS = 5000
 #: The same for the bytes of payloads and results.
 MOST_BYTES = 32 * 2**20
 
-# Each file uses the local names of those before it.
-_SHARED = ("layout", "commands", "records", "lines", "keys", "graph", "ledger", "producers", "workers")
-_OCCASIONAL = ("control", "reading", "upkeep")
+# Each file uses the local names of those before it. Redis defines every function anew at each call, and
+# Lua then searches the enclosing function's locals for each name that one uses. Nesting keeps those
+# searches short, and what few calls need is defined only on demand.
+_OUTLINE = """\
+#!lua{flags}
+local MOST_RUNS, MOST_BYTES = {most_runs}, {most_bytes}
+{layout}
+return (function()
+{commands}{records}
+return (function()
+{lines}{keys}{graph}{ledger}
+local function define_the_rest()
+{control}{reading}{upkeep}
+end
+{producers}{workers}{exchange}
+end)() end)()
+"""
 
 
 class Script(NamedTuple):
@@ -25,17 +39,11 @@ class Script(NamedTuple):
 @cache
 def script(*, when_full: bool = False) -> Script:
     """With a `#!lua` line, a server that cannot take writes refuses the script before it starts."""
-    source = "\n".join(
-        [
-            "#!lua flags=allow-oom" if when_full else "#!lua",
-            f"local MOST_RUNS, MOST_BYTES = {MOST_RUNS}, {MOST_BYTES}",
-            *map(_read, _SHARED),
-            *map(_read, _OCCASIONAL),
-            _read("exchange"),
-        ]
+    parts = [file for file in (files(__package__) / "lua").iterdir() if file.name.endswith(".lua")]
+    source = _OUTLINE.format(
+        flags=" flags=allow-oom" if when_full else "",
+        most_runs=MOST_RUNS,
+        most_bytes=MOST_BYTES,
+        **{file.name.removesuffix(".lua"): file.read_text(encoding="utf-8") for file in parts},
     ).encode()
     return Script(source, sha1(source, usedforsecurity=False).hexdigest().encode())
-
-
-def _read(name: str) -> str:
-    return (files(__package__) / "lua" / f"{name}.lua").read_text(encoding="utf-8")

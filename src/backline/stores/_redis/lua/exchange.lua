@@ -60,6 +60,7 @@ local answers = {}
 while offset ~= -1 and not is_spent() do
   local request
   offset, request = cmsgpack.unpack_one(ARGV[1], offset)
+  if not operations[request[1]] then define_the_rest() end
   answers[#answers + 1] = operations[request[1]](unpack(request, 2))
 end
 save()

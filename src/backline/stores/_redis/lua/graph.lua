@@ -5,8 +5,9 @@ local function under(parent_id)
   return '[' .. parent_id .. SEPARATOR, '(' .. parent_id .. '\255'
 end
 
+-- Children are ordered by the seq of the run that they were added with, which later runs keep as `linked`.
 local function edge(parent_id, child)
-  return parent_id .. SEPARATOR .. tagged(child.more.linked, child.id)
+  return parent_id .. SEPARATOR .. tagged(child.more.linked or child.seq, child.id)
 end
 
 -- Keep the parents that are still stored from being pruned.
@@ -47,7 +48,7 @@ end
 -- Tie a job that is about to be inserted to its parents. Return the first that is failed or cancelled.
 local function link(run, parent_ids)
   local more, seen, culprit = run.more, {}, nil
-  more.linked, more.unmet, more.broken = tally.seq + 1, 0, 0
+  run.seq, more.unmet, more.broken = tally.seq + 1, 0, 0
   pin_parents(run, parent_ids)
   for _, parent_id in ipairs(parent_ids) do
     local state = loaded[parent_id].state

@@ -34,6 +34,7 @@ local function successor_of(run, run_at)
   more.number = (more.number or 1) + 1
   more.progress, more.failure, more.culprit, more.stalled, more.doomed = nil, nil, nil, nil, nil
   more.backoff, more.spared = nil, nil
+  more.linked = more.after and (more.linked or run.seq)
   return new_run(run.id, run.processor, run.size, run_at, more)
 end
 
