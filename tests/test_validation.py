@@ -308,7 +308,7 @@ def test_fields_go_by_the_names_that_the_constructor_takes():
 
     assert validate(Secret, {"token": "t"}) == Secret("t")
     assert validate(Scaled, {"factor": 2, "date": "2030-01-02"}).date == date(2030, 1, 2)
-    assert list(problems(Scaled, {"factor": "2", "registry": {}})) == ["factor", "registry"]
+    assert list(problems(Scaled, {"factor": "2", "registry": {}})) == ["registry", "factor"]
 
 
 @pytest.mark.parametrize("name", ["self", "cl", "attrs", "converter", "o", "errors", "größe"])
