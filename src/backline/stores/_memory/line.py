@@ -108,6 +108,18 @@ class Line:
         soon = due_in is not None and due_in <= max(within, 0) + CLOCK_TOLERANCE
         return soon or bool(self._in_backoff) or self.last_chance_waits()
 
+    def in_line(self) -> list[Run]:
+        """The due runs, in an order in which joining an empty line would restore this one."""
+        runs = [*self._last_chance, *self._plain, *(entry[2] for entry in sorted(self._ranked))]
+        return [run for run in runs if run.state is WAITING]
+
+    def delayed(self) -> list[Run]:
+        return [entry[2] for entry in self._delayed if entry[2].state is WAITING]
+
+    def count_delayed(self) -> int:
+        """It falls when `take` moves runs that have come due into line. Cancelled runs may be counted."""
+        return len(self._delayed)
+
     def skip(self, run: Run) -> None:
         """Note that a waiting run was cancelled, and sweep once such runs outnumber the rest."""
         self._in_backoff.discard(run)

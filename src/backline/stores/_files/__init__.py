@@ -1,0 +1,5 @@
+"""The file store."""
+
+from .store import FileStore
+
+__all__ = ["FileStore"]

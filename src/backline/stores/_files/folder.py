@@ -1,0 +1,244 @@
+"""The store's folder: its layout, its locks, and safe ways to change the files in it."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import json
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import Final
+
+from ..._model.errors import StoreError
+
+FORMAT: Final = 1
+#: Where a file that another program saved stays while it becomes a job.
+INTAKE: Final = "state/intake"
+#: Every folder in which a job's file can be.
+PLACES: Final = ("pending", "processing", "completed", "failed", "cancelled", INTAKE)
+
+_FOLDERS = ("state", *PLACES)
+_MOST_SYNCS = 64
+_LOCK_POLL_SECONDS = 0.0005
+_FIXES = {
+    errno.ENOSPC: "free some space, or purge finished jobs",
+    errno.EDQUOT: "raise the quota, or purge finished jobs",
+    errno.EFBIG: "raise the process's limit on the size of files",
+    errno.EMFILE: "raise the process's limit on open files",
+    errno.ENOENT: "put back what was removed, or give another folder",
+    errno.ENOTDIR: "give the path of a folder",
+}
+
+sync_data = getattr(os, "fdatasync", os.fsync)
+_sync_file_system = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
+
+
+def write_at(fd: int, content: bytes, offset: int) -> None:
+    written = os.pwrite(fd, content, offset)
+    while written < len(content):
+        written += os.pwrite(fd, memoryview(content)[written:], offset + written)
+
+
+def read_range(fd: int, start: int, end: int) -> bytes:
+    content = b""
+    while (at := start + len(content)) < end and (chunk := os.pread(fd, end - at, at)):
+        content += chunk
+    return content
+
+
+@contextmanager
+def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
+    fd = os.open(path, flags, 0o600)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+class Folder:
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.journal = f"{root}/state/journal"
+        self._label = f"{root}/backline.json"
+        self._draft = f"{root}/state/draft"
+        self._presence: int | None = None
+        self._owner: tuple[int, int] | None = None
+
+    def error(self, cause: OSError) -> StoreError:
+        fix = _FIXES.get(cause.errno or 0, "give a folder on a local disk that this user can write to")
+        where = f" ({cause.filename!r})" if cause.filename not in (None, self.root) else ""
+        error = StoreError(f"cannot use the job folder {self.root!r}: {cause.strerror}{where}; {fix}")
+        error.__cause__ = cause
+        return error
+
+    # Opening
+
+    def inspect(self, *, create: bool) -> None:
+        """Refuse a folder that cannot be used, before anything in it is changed. Make a missing one."""
+        if not self.is_labelled() and not create:
+            raise StoreError(
+                f"{self.root!r} is not a job folder; check the path, or open a queue on it first"
+            )
+        self._make(self.root)
+        for name in ("", *_FOLDERS):
+            path = os.path.join(self.root, name)
+            if os.path.lexists(path) and not os.path.isdir(path):
+                raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path)
+            if os.path.isdir(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK, effective_ids=True):
+                raise OSError(errno.EACCES, "it is read-only, or permission is denied", path.rstrip("/"))
+        # What root makes goes to the folder's owner, so that an administrator's visit locks nobody out.
+        status = os.stat(self.root)
+        self._owner = (status.st_uid, status.st_gid) if os.geteuid() == 0 and status.st_uid else None
+
+    def is_labelled(self) -> bool:
+        try:
+            with open(self._label, "rb") as file:
+                label = json.loads(file.read(4096))
+        except FileNotFoundError:
+            return False
+        except (ValueError, RecursionError):
+            label = None
+        version = label.get("format") if isinstance(label, dict) else None
+        if not isinstance(version, int) or version < 1:
+            raise StoreError(f"{self._label!r} is not Backline's; restore it, or give another folder")
+        if version > FORMAT:
+            raise StoreError(
+                f"{self.root!r} has format version {version}, newer than this Backline's {FORMAT}; "
+                "upgrade Backline"
+            )
+        return True
+
+    def make_folders(self) -> None:
+        for name in _FOLDERS:
+            self._make(f"{self.root}/{name}")
+
+    def _make(self, path: str) -> None:
+        if not os.path.lexists(path):
+            parent = os.path.dirname(path)
+            self._make(parent)
+            with suppress(FileExistsError):
+                os.mkdir(path, 0o700)
+                if self._owner is not None:
+                    os.chown(path, *self._owner, follow_symlinks=False)
+            _sync(parent)
+
+    def label(self) -> None:
+        self.replace(self._label, b'{"format": %d}\n' % FORMAT, sync=True)
+        self.sync_folders("")
+
+    # Locks
+
+    @contextmanager
+    def locked(self, patience: float) -> Iterator[None]:
+        """Keep every other process out. The descriptor is short-lived so that a fork does not inherit it."""
+        with opened(self.root) as fd:
+            deadline = time.monotonic() + patience
+            # Waiting inside `flock` could not be given up if the holder is frozen.
+            while not _try_lock(fd, fcntl.LOCK_EX):
+                if time.monotonic() > deadline:
+                    raise StoreError(
+                        f"another process has kept the job folder {self.root!r} locked for {patience:g} s; "
+                        "if it is frozen, resume it or end it"
+                    )
+                time.sleep(_LOCK_POLL_SECONDS)
+            try:
+                yield
+            finally:
+                fcntl.flock(fd, fcntl.LOCK_UN)
+
+    def arrive(self) -> None:
+        """Show that the store is open, until `leave` or the end of the process."""
+        self._presence = os.open(f"{self.root}/state", os.O_RDONLY)
+        fcntl.flock(self._presence, fcntl.LOCK_SH)
+
+    def leave(self) -> None:
+        if self._presence is not None:
+            os.close(self._presence)
+            self._presence = None
+
+    def is_deserted(self) -> bool:
+        with opened(f"{self.root}/state") as fd:
+            return _try_lock(fd, fcntl.LOCK_EX)
+
+    # Files
+
+    def path(self, place: str, name: str) -> str:
+        return f"{self.root}/{place}/{name}"
+
+    def read(self, place: str, name: str) -> bytes:
+        """A job file that is gone reads as an empty one."""
+        try:
+            with open(self.path(place, name), "rb", buffering=0) as file:
+                return file.readall()
+        except FileNotFoundError:
+            return b""
+
+    def replace(self, path: str, content: bytes, *, sync: bool = False) -> None:
+        try:
+            with opened(self._draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW) as fd:
+                if self._owner is not None:
+                    os.fchown(fd, *self._owner)
+                write_at(fd, content, 0)
+                if sync:
+                    os.fsync(fd)
+            os.rename(self._draft, path)
+        except OSError:
+            self.remove(self._draft)
+            raise
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def refile(self, name: str, content: bytes, sources: Collection[str], place: str | None) -> None:
+        """Give a job's file this content and move it to `place`, or delete it. It is in one of `sources`.
+
+        It is rewritten before it moves, so that what arrives in a folder is already up to date.
+        """
+        paths = [self.path(source, name) for source in sources]
+        if len(paths) > 1:
+            paths = list(filter(os.path.lexists, paths))
+        if place is not None:
+            target = self.path(place, name)
+            current = paths.pop() if paths else target
+            for duplicate in paths:
+                self.remove(duplicate)
+            self.replace(current, content)
+            if current != target:
+                os.rename(current, target)
+        else:
+            for path in paths:
+                self.remove(path)
+
+    def sync_folders(self, *names: str) -> None:
+        for name in names:
+            _sync(f"{self.root}/{name}")
+
+    def sync_files(self, paths: Collection[str]) -> None:
+        """Make these job files durable, and every move and deletion."""
+        if len(paths) > _MOST_SYNCS and _sync_file_system is not None:
+            # A disk would take milliseconds over each file, and takes little more over all at once.
+            with opened(self.root) as fd:
+                if _sync_file_system(fd):
+                    raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        else:
+            for path in paths:
+                with suppress(FileNotFoundError):
+                    _sync(path)
+        self.sync_folders(*PLACES)
+
+
+def _sync(path: str) -> None:
+    with opened(path) as fd:
+        os.fsync(fd)
+
+
+def _try_lock(fd: int, kind: int) -> bool:
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
