@@ -6,6 +6,7 @@ from urllib.parse import quote
 import pytest
 
 from backline.stores import MemoryStore
+from tests.fleet import open_fleet
 
 DURABLE = ["sqlite", "files", "redis"]
 
@@ -45,3 +46,10 @@ def store(request):
     if request.param in DURABLE:
         return fresh_url(request.param, request)
     return MemoryStore(serialize=request.param == "serialized")
+
+
+@pytest.fixture
+async def fleet(store_url, tmp_path):
+    """Starts worker processes on an empty durable store, and ends them after the test."""
+    async with open_fleet(store_url, tmp_path) as fleet:
+        yield fleet

@@ -1,0 +1,72 @@
+"""A lease is kept by a worker that is merely slow, and lost by one that is frozen or stuck.
+
+That a job ran only once can be shown only by letting its leases go by, so these tests do sleep.
+"""
+
+import trio
+
+from tests.fleet import BRIEF, LEASE, STALL, history
+
+
+async def test_long_and_delayed_jobs_run_once_and_a_warning_names_the_one_that_hangs(fleet):
+    lease = LEASE / 2
+    async with fleet.open_queue() as queue:
+        await fleet.start("worker", 2, processors=["gated", "echo"], visibility_timeout=lease)
+        delayed = await queue.add("echo", None, delay=5 * lease)
+        long = await queue.add("gated", "gate")
+        await fleet.until(lambda: fleet.warnings(about=long.job_id))
+        assert "gated" in fleet.warnings(about=long.job_id)[0]["message"]
+        fleet.open_gate("gate")
+        await long.result()
+        await delayed.result()
+        assert (await history(queue, long), await history(queue, delayed)) == (["success"], ["success"])
+        record = await long.record()
+        assert (record.finished_at - record.started_at).total_seconds() >= 10 * lease
+    assert (len(fleet.told("start")), len(fleet.warnings(about=long.job_id))) == (2, 1)
+
+
+async def test_a_loop_blocked_for_three_leases_gives_one_run_and_a_warning(fleet):
+    async with fleet.open_queue() as queue, fleet.open_reaper(leader_election=None):
+        job = await queue.add("blocking", "gate")
+        worker = await fleet.worker("blocking", visibility_timeout=LEASE)
+        await worker.tells("start")
+        await trio.sleep(3 * LEASE)
+        fleet.open_gate("gate")
+        assert await job.result() == worker.pid
+        assert await history(queue, job) == ["success"]
+        await worker.until(lambda: worker.warnings(about="'blocking'"))
+
+
+async def test_a_loop_stuck_for_ten_leases_loses_its_job_and_its_late_result(fleet):
+    async with fleet.open_queue() as queue:
+        stuck = await fleet.worker("blocking", visibility_timeout=BRIEF)
+        job = await queue.add("blocking", "gate")
+        await stuck.tells("start")
+        heir = await fleet.worker("blocking", visibility_timeout=LEASE)
+        await heir.tells("start")
+        fleet.open_gate("gate")
+        assert await job.result() == heir.pid
+        await stuck.terminate()
+        assert not stuck.told("succeeded")
+        assert await history(queue, job) == [STALL, "success"]
+
+
+async def test_a_frozen_workers_handler_is_cancelled_and_its_late_result_refused(fleet):
+    async with fleet.open_queue() as queue:
+        frozen = await fleet.worker("stubborn", "echo", visibility_timeout=LEASE)
+        job = await queue.add("stubborn", "gate")
+        await frozen.tells("start")
+        await frozen.freeze()
+        heir = await fleet.worker("stubborn", visibility_timeout=LEASE)
+        await heir.tells("start")
+
+        frozen.thaw()
+        assert (await frozen.tells("interrupted"))["reason"] == "lease_lost"
+        fleet.open_gate("gate")
+        await frozen.tells("end")
+        assert await job.result() == heir.pid
+
+        assert await (await queue.add("echo", "still at work")).result() == "still at work"
+        await frozen.terminate()
+        assert not frozen.told("succeeded", job=job.job_id)
+        assert await history(queue, job) == [STALL, "success"]
