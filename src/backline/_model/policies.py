@@ -19,8 +19,8 @@ from .options import Duration
 RetryOn: TypeAlias = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Any], bool]
 
 
-def _length(name: str, *, positive: bool = False) -> Callable[[Any], float | None]:
-    return lambda value: None if value is None else options.seconds(name, value, positive=positive)
+def _age(option: str, value: Duration | None) -> float | None:
+    return None if value is None else options.seconds(option, value)
 
 
 @attrs.frozen(init=False)
@@ -52,9 +52,9 @@ class ExponentialDelay:
         return delay * (1 - self.jitter * random.random())
 
 
-def _leaves(error: BaseException) -> list[BaseException]:
+def leaves(error: BaseException) -> list[BaseException]:
     if isinstance(error, BaseExceptionGroup):
-        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
+        return [leaf for inner in error.exceptions for leaf in leaves(inner)]
     return [error]
 
 
@@ -84,10 +84,10 @@ class Retry:
 
     def delay_after(self, error: BaseException, attempt: int) -> float | None:
         """Seconds until the next run, after `error` ended this attempt. None if the job ends here."""
-        leaves = _leaves(error)
-        if attempt >= self.max_attempts or not all(map(self._allows, leaves)):
+        errors = leaves(error)
+        if attempt >= self.max_attempts or not all(map(self._allows, errors)):
             return None
-        asked = [e.retry_after for e in leaves if isinstance(e, RetryableError) and e.retry_after is not None]
+        asked = [e.retry_after for e in errors if isinstance(e, RetryableError) and e.retry_after is not None]
         return max(asked) if asked else options.seconds("the result of Retry's delay", self.delay(attempt))
 
     def _allows(self, error: BaseException) -> bool:
@@ -133,9 +133,9 @@ class Retention:
     for each of the three outcomes.
     """
 
-    max_age: float | None = attrs.field(converter=_length("max_age"))
+    max_age: float | None
     max_count: int | None
-    failed_max_age: float | None = attrs.field(converter=_length("failed_max_age"))
+    failed_max_age: float | None
 
     def __init__(
         self,
@@ -145,7 +145,7 @@ class Retention:
     ) -> None:
         if max_count is not None:
             options.whole("max_count", max_count, 0)
-        self.__attrs_init__(max_age, max_count, failed_max_age)
+        self.__attrs_init__(_age("max_age", max_age), max_count, _age("failed_max_age", failed_max_age))
 
 
 @attrs.frozen(init=False)

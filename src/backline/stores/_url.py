@@ -18,8 +18,12 @@ def as_store(store: Store | str | None, *, create: bool = True) -> Store:
     """With `create=False`, a database or folder that is missing fails to open instead of being made."""
     if store is None:
         return MemoryStore()
+    if isinstance(store, Store):
+        return store
     if not isinstance(store, str):
-        return options.instance("store", store, Store, f"give None, a store object or a URL such as {_FORMS}")
+        raise TypeError(
+            options.complaint("store", store, f"give None, a store object or a URL such as {_FORMS}")
+        )
     scheme = store.partition(":")[0].lower()
     if scheme in ("redis", "rediss"):
         from ._redis import RedisStore

@@ -30,7 +30,7 @@ class Line:
         self.ran_dry = True
         # The default priority is nearly every job's, and a deque is smaller and quicker than a heap.
         self._plain: deque[Run] = deque()
-        self._ranked: list[tuple[int, int, Run]] = []
+        self._ranked: list[tuple[float, int, Run]] = []
         self._last_chance: deque[Run] = deque()
         self._delayed: list[tuple[float, int, Run]] = []
         self._in_backoff: set[Run] = set()

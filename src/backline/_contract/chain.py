@@ -1,0 +1,76 @@
+"""A processor's chain: validation, `create_context`, middleware and handler, joined once.
+
+A link that is not needed is not there, so a bare handler is its own chain.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from inspect import isawaitable
+from typing import Any, TypeAlias
+
+from .context import Context
+from .middleware import MiddlewareFunction
+from .processor import MISSING, Processor
+
+#: Takes the payload and the context, which is None where `needs_context` says that nothing reads it.
+Step: TypeAlias = Callable[[Any, Any], Awaitable[Any]]
+CreateContext: TypeAlias = Callable[[Context[Any]], Any]
+
+
+def build_chain(
+    processor: Processor[Any, Any],
+    load: Callable[[Any], Any] | None,
+    outer_middleware: Sequence[MiddlewareFunction] = (),
+    create_context: CreateContext | None = None,
+) -> tuple[Step, bool]:
+    """The chain, and whether it needs a `Context`."""
+    step: Step = processor.bound_handler if processor.is_async else _in_thread(processor.bound_handler)
+    for function in reversed([*outer_middleware, *processor.middleware]):
+        step = _wrapped(function, step)
+    if create_context is not None:
+        step = _with_app(create_context, step)
+    needs_context = processor.takes_context or step is not processor.bound_handler
+    return step if load is None else _loaded(load, step), needs_context
+
+
+def _in_thread(handler: Callable[[Any, Any], Any]) -> Step:
+    async def step(payload: Any, ctx: Context[Any]) -> Any:
+        value = await ctx._host.in_thread(handler, payload, ctx)
+        # A plain wrapper around an async function has only made the coroutine.
+        return await value if isawaitable(value) else value
+
+    return step
+
+
+def _wrapped(function: MiddlewareFunction, inner: Step) -> Step:
+    def step(_: Any, ctx: Context[Any]) -> Awaitable[Any]:
+        def call_next(values: Mapping[str, Any] | None = None, *, input: Any = MISSING) -> Awaitable[Any]:
+            if values is not None:
+                ctx.values.update(values)
+            if input is not MISSING:
+                ctx.input = input
+            return inner(ctx.input, ctx)
+
+        return function(ctx, call_next)
+
+    return step
+
+
+def _with_app(create_context: CreateContext, inner: Step) -> Step:
+    async def step(payload: Any, ctx: Context[Any]) -> Any:
+        app = create_context(ctx)
+        ctx.app = await app if isawaitable(app) else app
+        return await inner(payload, ctx)
+
+    return step
+
+
+def _loaded(load: Callable[[Any], Any], inner: Step) -> Step:
+    def step(stored: Any, ctx: Context[Any] | None) -> Awaitable[Any]:
+        payload = load(stored)
+        if ctx is not None:
+            ctx.input = payload
+        return inner(payload, ctx)
+
+    return step

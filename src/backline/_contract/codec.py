@@ -1,0 +1,81 @@
+"""How one processor's payloads and results go into a store and come out again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import attrs
+
+from .._model.errors import ValidationError
+from .serde import Serde
+from .validation import shape_of
+
+#: None where the value is used as it is.
+Convert: TypeAlias = Callable[[Any], Any] | None
+
+
+@attrs.frozen
+class Wire:
+    """Values as bytes, for a store that serializes."""
+
+    serde: Serde
+    max_bytes: int
+
+    def dumps(self, value: Any) -> bytes:
+        try:
+            data = self.serde.dumps(value)
+            data = data.encode() if isinstance(data, str) else bytes(data)
+        except ValidationError:
+            raise
+        except Exception as error:
+            raise _invalid(f"the value cannot be serialized: {error!r}") from error
+        if len(data) > self.max_bytes:
+            raise _invalid(
+                f"the value takes {len(data):,} bytes, over max_payload_bytes={self.max_bytes:,}; "
+                "keep it elsewhere and pass a reference, or raise the limit"
+            )
+        return data
+
+    def loads(self, data: bytes) -> Any:
+        try:
+            return self.serde.loads(data)
+        except ValidationError:
+            raise
+        except Exception as error:
+            raise _invalid(f"the stored bytes cannot be read: {error!r}") from error
+
+
+def _invalid(message: str) -> ValidationError:
+    return ValidationError(message, {"errors": [{"path": "", "message": message}]})
+
+
+@attrs.frozen
+class Codec:
+    """Both directions check the value against its type and raise `ValidationError`."""
+
+    store: Convert
+    load: Convert
+    _wire: Wire | None
+
+    @classmethod
+    def of(cls, kind: Any, wire: Wire | None) -> Codec:
+        shape = None if kind is Any else shape_of(kind)
+        if wire is None:
+            check = None if shape is None else shape.check
+            return cls(check, check, wire)
+        dumps, loads = wire.dumps, wire.loads
+        if shape is None:
+            return cls(dumps, loads, wire)
+        dump, load = shape.dump, shape.load
+        return cls(lambda value: dumps(dump(value)), lambda data: load(loads(data)), wire)
+
+    def peek(self, stored: Any) -> Any:
+        """As much as can be made of a stored value: typed, else plain, else its bytes."""
+        if self._wire is None or self.load is None:
+            return stored
+        for read in self.load, self._wire.loads:
+            with suppress(ValidationError):
+                return read(stored)
+        return stored

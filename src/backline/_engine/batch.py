@@ -1,0 +1,129 @@
+"""A lane for a `batch=` processor. What passes through its channel is a `Bundle` of runs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import attrs
+
+from .._contract.codec import Convert
+from .._contract.context import CancelReason
+from .._model.errors import ValidationError
+from .._model.policies import Batch
+from .._model.result import Err, Ok
+from .._model.run import Run
+from .dispatcher import Dispatcher
+from .lane import Lane, Plan
+from .slot import Slot
+
+
+class Bundle(Run):
+    """Stands for its first run, with the payloads of all as its data."""
+
+    __slots__ = ("members",)
+    members: dict[str, Run]
+
+
+class BatchSlot(Slot):
+    _members: dict[str, Run]
+    _revoked: set[str]
+
+    def _begin(self, run: Run) -> None:
+        assert isinstance(run, Bundle)
+        self.current, self._members, self._revoked = run, run.members, set()
+        for member in self._members.values():
+            self._enter(member)
+
+    def members(self) -> Collection[Run]:
+        return () if self.current is None else self._members.values()
+
+    def run_of(self, job_id: str) -> Run:
+        return self._members[job_id]
+
+    def revoke(self, job_id: str, reason: CancelReason) -> None:
+        # The others still want their results, so the handler is stopped only when none is left.
+        self._revoked.add(job_id)
+        if len(self._revoked) == len(self._members):
+            self._interrupt(reason)
+
+    def _returned(self, run: Run, value: Any) -> None:
+        size = len(self._members)
+        value = value.value if isinstance(value, Ok) else value
+        if value is None or isinstance(value, Err):
+            value = [value] * size
+        if not isinstance(value, list | tuple) or len(value) != size:
+            got = f"{len(value)} results" if isinstance(value, list | tuple) else f"a {type(value).__name__}"
+            message = f"{self.lane.name!r} returned {got} for {size} payloads; return None or one for each"
+            self.fail(ValidationError(message, {"errors": [{"path": "", "message": message}]}))
+        else:
+            results, judge = iter(value), self.lane.plan.judge
+            self._end_with(lambda member: judge.returned(member, next(results)))
+
+    def _end_with(self, verdict: Any) -> None:
+        super()._end_with(verdict)
+        self._members = {}
+
+
+class BatchLane(Lane):
+    """Gathers claimed runs until a batch is full, `max_wait` has passed or the queue drains."""
+
+    slot_type = BatchSlot
+
+    def __init__(self, plan: Plan, dispatcher: Dispatcher, batch: Batch, load: Convert) -> None:
+        super().__init__(plan, dispatcher)
+        self._batch = batch
+        self._load = load
+        self._gathered: dict[str, tuple[Run, Any]] = {}
+
+    def room(self) -> int:
+        if not self.accepting or self._nursery is None:
+            return 0
+        in_handlers = sum(slot.current is not None for slot in self.slots)
+        free = self.concurrency - self.resting - in_handlers - self.queued
+        return free * self._batch.size - len(self._gathered)
+
+    def _admit(self, runs: Iterable[Run]) -> None:
+        for run in runs:
+            try:
+                payload = run.data if self._load is None else self._load(run.data)
+            except Exception as error:
+                self.conclude(self.plan.judge.raised(run, error))
+                continue
+            if older := self._gathered.pop(run.job_id, None):
+                self._hand_back([older[0]])
+            self._gathered[run.job_id] = run, payload
+            if len(self._gathered) == self._batch.size:
+                self.flush()
+        if self._gathered:
+            self.dispatcher.timers.call_in(self._batch.max_wait, self.flush)
+
+    def flush(self) -> None:
+        self.dispatcher.timers.cancel(self.flush)
+        if not self._gathered:
+            return
+        gathered, self._gathered = self._gathered.values(), {}
+        runs = [run for run, _ in gathered]
+        first = runs[0]
+        timeouts = [run.terms.timeout or self.plan.timeout or float("inf") for run in runs]
+        terms = attrs.evolve(first.terms, timeout=max(timeouts))
+        bundle = Bundle(
+            first.job_id, first.processor, [payload for _, payload in gathered], terms, tries=first.tries
+        )
+        bundle.members = {run.job_id: run for run in runs}
+        self._send.send_nowait(bundle)
+        self.queued += 1
+        if not self.available:
+            self.summon()
+
+    def _take_unstarted(self) -> list[Run]:
+        bundles = [bundle for bundle in super()._take_unstarted() if isinstance(bundle, Bundle)]
+        gathered, self._gathered = self._gathered.values(), {}
+        return [
+            *(run for bundle in bundles for run in bundle.members.values()),
+            *(run for run, _ in gathered),
+        ]
+
+    @property
+    def in_flight(self) -> int:
+        return self.held - len(self._gathered)

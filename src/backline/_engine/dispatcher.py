@@ -1,0 +1,301 @@
+"""The dispatcher moves work between the store and the lanes.
+
+Its task sleeps until it is woken or a timer is due, and then makes one exchange of everything that is
+ready: progress, outcomes, and claims for lanes that have room and reason to expect work. Claims go last,
+so they see the rest. On the memory store an exchange does not wait, and a slot that has run dry makes one
+itself instead of waking this task.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from .._concurrency import Budget, Wakeup
+from .._contract.context import Context
+from .._contract.serde import to_plain
+from .._model.record import Reader
+from .._model.run import Lease, Outcome, ProgressMark, Run
+from .._model.states import FAILED, SUCCESS
+from ..events import Progress
+from ..stores.port import Claimed, Notice, Revocation, Settled, Store
+from .bus import Bus, Logger
+from .clock import Clock, Timers
+from .leases import Leases
+from .link import RETRY_DELAY, InlineLink, Link
+from .reporter import Reporter
+from .tasks import Background, Pulse
+from .thread_link import ThreadLink
+from .watchers import Watchers
+
+if TYPE_CHECKING:
+    from .lane import Lane
+    from .slot import Slot
+
+# With this many outcomes that the store will not take, claiming more would only pile them up.
+MOST_UNSETTLED = 100
+
+
+class Dispatcher:
+    def __init__(
+        self, store: Store, lease: Lease, clock: Clock, background: Background, reader: Reader, logger: Logger
+    ) -> None:
+        self._wakeup = Wakeup()
+        self.wake = self._wakeup.set
+        self.clock = clock
+        self.background = background
+        self.timers = Timers(clock, self.wake)
+        self.lease = lease
+        self.leases = Leases(lease.seconds, clock.trio_time, logger)
+        self.link: Link = (
+            ThreadLink(store, lease.worker, clock.now, self, self.leases)
+            if store.blocking
+            else InlineLink(store, lease.worker, clock.now, self)
+        )
+        self.bus = Bus(background, logger, self._listener_caught_up)
+        self.reporter = Reporter(self.bus, reader, self.link)
+        self.trouble = self.reporter.trouble
+        self.watchers = Watchers(self.link, self.timers)
+        #: Fires whenever the store, a lane or a listener may have moved on.
+        self.changed = Pulse()
+        #: Fires when a blocking store has answered an exchange, even one that changed nothing.
+        self.answered = Pulse()
+        #: Fires when a lock or a worker's claims may be free to take.
+        self.vacancy = Pulse()
+        #: Fires when lanes have been added.
+        self.registered = Pulse()
+        #: Counts the changes that this queue has made.
+        self.own_changes = 0
+        self.budget = Budget()
+        self.lanes: dict[str, Lane] = {}
+        #: Lanes to look at in the next exchange.
+        self.due: dict[Lane, None] = {}
+        self.outcomes: list[Outcome] = []
+        self.running: dict[str, Slot] = {}
+        self._progressed: deque[tuple[Context[Any], Collection[Run]]] = deque()
+        self._doubted: list[Run] = []
+        self._unsettled: list[Outcome] = []
+        self._settling = self._refusals = 0
+        # At most one run on its last chance is held: the run, or the lane whose claim may bring one.
+        self._last_chance: Run | Lane | None = None
+        self._want_last_chance: set[Lane] = set()
+
+    async def run(self) -> None:
+        link = self.link
+        while True:
+            await self._wakeup.wait(self.timers.next)
+            if link.collect():
+                self.answered.fire()
+                # Let the tasks just woken make their next calls, so that these share one commit.
+                # trio runs a turn's tasks in any order, so it takes two turns to be sure.
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                await trio.lowlevel.cancel_shielded_checkpoint()
+            while self.leases.revoked:
+                self.revoke(*self.leases.revoked.popleft())
+            self.flush()
+
+    @property
+    def settled(self) -> bool:
+        """Whether the store has answered for every outcome."""
+        return not (self.outcomes or self._settling or self._unsettled)
+
+    async def finish(self, seconds: float) -> None:
+        """Make the last write, unless the store takes longer than this."""
+        with trio.move_on_after(seconds):
+            self.flush()
+            while not (self.settled and self.link.idle):
+                await (self.changed if self.link.inline else self.answered).wait()
+                self.flush()
+        if not self.settled:
+            self.bus.logger.error(
+                "the store did not take the last outcomes in time; their jobs will run again"
+            )
+
+    async def close(self) -> None:
+        self.link.closed = True
+        self.watchers.close()
+        self.bus.close()
+        self.changed.fire()
+        await self.link.close()
+
+    def flush(self) -> None:
+        self.timers.fire()
+        if self.link.ready and not self.link.closed:
+            self.exchange()
+            self.link.dispatch()
+
+    @trio.lowlevel.enable_ki_protection
+    def exchange(self) -> None:
+        send = self.link.send
+        if self._progressed:
+            self._send_progress()
+        if outcomes := self.outcomes:
+            self.outcomes = []
+            self._settle(outcomes)
+        if doubted := self._doubted:
+            self._doubted = []
+            send("renew", (doubted,), partial(self._confirmed, doubted))
+        if self.due and not self.bus.overloaded and len(self._unsettled) < MOST_UNSETTLED:
+            due, self.due = self.due, {}
+            for lane in due:
+                if lane.hinted and (room := lane.room()) > 0:
+                    lane.hinted, lane.claiming = False, True
+                    last_chance = self._last_chance is None and lane in self._want_last_chance
+                    if last_chance:
+                        self._last_chance = lane
+                    send("claim", (lane.name, room, self.lease, last_chance), lane.on_claimed)
+        if self.watchers.stale:
+            self.watchers.refresh()
+
+    # Notices
+
+    def hear(self, notice: Notice, own: bool) -> None:
+        """`own` notices come from the exchange whose answers are about to be delivered."""
+        self.own_changes += own
+        work = notice.work
+        if work is None or work:
+            for lane in self.lanes.values() if work is None else filter(None, map(self.lanes.get, work)):
+                # A claim in that same exchange has already seen the change.
+                if not (own and lane.claiming):
+                    lane.hint()
+        if self.watchers.followers:
+            self.watchers.suspect(notice.jobs)
+            self.wake()
+        if notice.revoked is None or notice.revoked:
+            self._doubt(notice.revoked)
+        if notice.vacancy or notice.reconnected:
+            self.vacancy.fire()
+        self.changed.fire()
+
+    def _listener_caught_up(self) -> None:
+        self.changed.fire()
+        if self.due:
+            self.wake()
+
+    # Claims
+
+    def claimed(self, lane: Lane, answer: Claimed | Exception) -> list[Run]:
+        """Note what a claim says about the future, and return its runs."""
+        if isinstance(answer, Exception):
+            self._refused("claim jobs", answer, lane.hint)
+            answer = Claimed([], None, False)
+        runs, due_in, last_chance_waits = answer
+        self.changed.fire()
+        if due_in == 0:
+            lane.hinted = True
+        elif due_in is not None:
+            self.timers.call_in(due_in, lane.hint)
+        if last_chance_waits or self._want_last_chance:
+            self._update_last_chance(lane, runs, last_chance_waits)
+        return runs
+
+    def _update_last_chance(self, lane: Lane, runs: list[Run], waits: bool) -> None:
+        (self._want_last_chance.add if waits else self._want_last_chance.discard)(lane)
+        if self._last_chance is lane:
+            self._last_chance = runs[0] if runs and runs[0].tries.last_chance else None
+        if self._last_chance is None:
+            for wanting in self._want_last_chance:
+                wanting.hint()
+
+    # Outcomes
+
+    def _settle(self, outcomes: list[Outcome]) -> None:
+        self._settling += 1
+        self.link.send("settle", (outcomes,), partial(self._settled, outcomes))
+
+    def _settled(self, outcomes: list[Outcome], answer: Settled | Exception) -> None:
+        self._settling -= 1
+        if isinstance(answer, Exception):
+            self._unsettled += outcomes
+            self._refused("store outcomes", answer, self._settle_singly)
+            return
+        self._refusals = 0
+        refused, doomed = answer
+        reporter, watchers = self.reporter, self.watchers
+        cares = watchers.followers or reporter.cares_for_success()
+        for index, (run, state, detail) in enumerate(outcomes):
+            if (cares or state is FAILED) and index not in refused:
+                if state is SUCCESS or state is FAILED:
+                    reporter.ended(run, detail.error if state is FAILED else None)
+                if run.job_id in watchers.followers:
+                    watchers.offer(run.job_id, run.latest())
+        if doomed:
+            reporter.doomed(doomed)
+        if refused:
+            self.changed.fire()
+        if self._last_chance is not None and any(outcome[0] is self._last_chance for outcome in outcomes):
+            self._last_chance = None
+            for lane in self._want_last_chance:
+                lane.hint()
+
+    def _settle_singly(self) -> None:
+        # One by one, so that an outcome which the store cannot take does not hold up the others.
+        unsettled, self._unsettled = self._unsettled, []
+        for outcome in unsettled:
+            self._settle([outcome])
+
+    def _refused(self, what: str, error: Exception, again: Callable[[], None]) -> None:
+        self._refusals += 1
+        if self._refusals == 1:
+            self.trouble(f"could not {what}; trying again", error)
+        self.timers.call_in(RETRY_DELAY(self._refusals), again)
+
+    # Progress
+
+    def progressed(self, ctx: Context[Any], runs: Collection[Run]) -> None:
+        """Safe from any thread."""
+        self._progressed.append((ctx, runs))
+        self.link.soon(self.wake)
+
+    def _send_progress(self) -> None:
+        marks: list[tuple[Run, ProgressMark]] = []
+        for _ in range(len(self._progressed)):
+            ctx, runs = self._progressed.popleft()
+            percent, detail = ctx._take_progress()
+            mark = ProgressMark(
+                percent, to_plain(detail) if self.link.store.serialize else detail, self.clock.now()
+            )
+            marks += ((run, mark) for run in runs)
+        # Copied now, because the same exchange may go on to end these runs.
+        seen = [run.copy() for run, _ in marks] if Progress in self.bus.wanted else []
+        self.link.send("report", (marks,), partial(self._reported, marks, seen))
+
+    def _reported(
+        self, marks: list[tuple[Run, ProgressMark]], seen: list[Run], refused: Collection[int] | Exception
+    ) -> None:
+        # Progress that the store could not take is dropped: the next report supersedes it.
+        for index, run in enumerate(() if isinstance(refused, Exception) else seen):
+            if index not in refused:  # type: ignore[operator]
+                run.progress = marks[index][1]
+                self.reporter.tell(Progress, run)
+
+    # Runs taken away
+
+    def _doubt(self, job_ids: Collection[str] | None) -> None:
+        """Ask the store whether these jobs are still ours. A notice alone may be about an older run."""
+        for lane in self.lanes.values():
+            if lane.held:
+                lane.recall(job_ids)
+        for job_id in self.running if job_ids is None else job_ids:
+            if slot := self.running.get(job_id):
+                self.confirm(slot.run_of(job_id))
+
+    def confirm(self, run: Run) -> None:
+        self._doubted.append(run)
+        self.wake()
+
+    def _confirmed(self, runs: list[Run], revoked: Mapping[int, Revocation] | Exception) -> None:
+        for index, reason in () if isinstance(revoked, Exception) else revoked.items():
+            self.revoke(runs[index], reason)
+
+    def revoke(self, run: Run, reason: Revocation) -> None:
+        """Stop the handler of a run that is no longer this worker's, or keep it from starting."""
+        slot = self.running.get(run.job_id)
+        if slot is not None and slot.run_of(run.job_id).seq == run.seq:
+            slot.revoke(run.job_id, reason)
+        elif lane := self.lanes.get(run.processor):
+            lane.recall([run.job_id])

@@ -1,0 +1,261 @@
+"""A lane is one processor's task: its memory channel, and the slots that take runs from it.
+
+Slots start on demand and park when the channel is empty. Waking one costs more than a quick job, so runs
+are not handed to slots one each. Instead, whenever runs are queued and no slot is `available` (awake and
+outside a handler), more are summoned, as many as are already stuck in handlers. Quick handlers then share
+one or two slots, and slow ones reach full concurrency in a few turns of the loop.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from heapq import heappop, heappush
+from typing import Any
+
+import attrs
+import trio
+
+from .._concurrency import Wakeup, open_plain_nursery
+from .._contract.chain import Step
+from .._contract.processor import Processor
+from .._contract.verdict import Judge
+from .._model.run import Outcome, Run
+from .._model.states import WAITING
+from ..stores.port import Claimed
+from .dispatcher import Dispatcher
+from .pace import Pace
+from .slot import Slot
+
+# Runs claimed ahead are checked this often, so none waits longer than twice this.
+GIVE_BACK_CHECK = 0.05
+
+
+@attrs.frozen
+class Plan:
+    """How one processor's runs are done in one queue."""
+
+    name: str
+    processor: Processor[Any, Any]
+    chain: Step
+    needs_context: bool
+    judge: Judge
+    timeout: float | None
+    app: Any
+    queue: Any
+    parent_results: Callable[[Run], Awaitable[list[Any]]]
+
+
+class Lane:
+    slot_type = Slot
+
+    def __init__(self, plan: Plan, dispatcher: Dispatcher) -> None:
+        self.plan = plan
+        self.name = plan.name
+        self.concurrency = plan.processor.concurrency
+        self.dispatcher = dispatcher
+        self.limiter = trio.CapacityLimiter(self.concurrency)
+        self._send, self.receive = trio.open_memory_channel[Run](math.inf)
+        self._pace = None if dispatcher.link.inline else Pace()
+        #: The store may have work, and whether a claim is on its way there.
+        self.hinted, self.claiming = True, False
+        #: Whether the queue is running, and whether this lane has been told to end.
+        self.accepting = self.closing = False
+        #: Runs claimed and not yet concluded, and messages in the channel.
+        self.held = self.queued = 0
+        self._received = self._sampled = self._received_when_checked = 0
+        self.slots: set[Slot] = set()
+        self.parked: list[Slot] = []
+        self.available = 0
+        #: Slots that are opening their resource, and those backing off because that failed.
+        self.opening = self.resting = 0
+        self.failures_to_open = 0
+        self._free_indexes: list[int] = []
+        self._nursery: trio.Nursery | None = None
+        self._slot_left = Wakeup()
+
+    async def run(self) -> None:
+        """The processor's task. It returns once the lane is closing and its slots have ended."""
+        try:
+            async with open_plain_nursery() as self._nursery:
+                self.hint()
+                while self.slots or not self.closing:
+                    await self._slot_left.wait()
+        finally:
+            self._nursery = None
+            self.slots.clear()
+            self.parked.clear()
+            self._free_indexes.clear()
+            self.available = self.opening = self.resting = 0
+            self.give_back()
+
+    # Getting work
+
+    def hint(self) -> None:
+        self.hinted = True
+        self.dispatcher.due[self] = None
+        # A slot can claim from the memory store itself, which saves a turn of the loop.
+        if self._pace is None and self.parked and not self.available:
+            self._wake_slot()
+        else:
+            self.dispatcher.wake()
+
+    def room(self) -> int:
+        if not self.accepting or self._nursery is None:
+            return 0
+        room = self.concurrency - self.resting - self.held
+        if (pace := self._pace) is None or self.resting:
+            return room
+        finished = self._received - self.held
+        pace.sample(finished - self._sampled)
+        self._sampled = finished
+        return room + pace.ahead
+
+    def on_claimed(self, answer: Claimed | Exception) -> None:
+        self.claiming = False
+        dispatcher = self.dispatcher
+        runs = dispatcher.claimed(self, answer)
+        if runs:
+            self.held += len(runs)
+            self._received += len(runs)
+            if (
+                self.accepting
+                and self._nursery
+                and (self._pace is None or dispatcher.leases.is_fresh(runs[0]))
+            ):
+                self._admit(runs)
+            else:
+                self._hand_back(runs)
+        if self.hinted and self.room() > 0:
+            self.hint()
+
+    def _admit(self, runs: Iterable[Run]) -> None:
+        send = self._send.send_nowait
+        for run in runs:
+            send(run)
+            self.queued += 1
+        if self._pace is not None:
+            self._pace.resume()
+            if self.held > self.concurrency:
+                self.dispatcher.timers.call_in(GIVE_BACK_CHECK, self._check_claimed_ahead)
+        if not self.available:
+            self.summon()
+
+    def ran_dry(self) -> None:
+        """A slot has found the channel empty."""
+        if self._pace is not None:
+            if not self.held:
+                self._pace.rest()
+        elif self.dispatcher.due:
+            self.available += 1
+            try:
+                self.dispatcher.exchange()
+            finally:
+                self.available -= 1
+
+    def conclude(self, outcome: Outcome) -> None:
+        dispatcher = self.dispatcher
+        dispatcher.outcomes.append(outcome)
+        self.held -= 1
+        if self not in dispatcher.due:
+            dispatcher.due[self] = None
+            dispatcher.wake()
+
+    # Giving it back
+
+    def _take_unstarted(self) -> list[Run]:
+        queued, self.queued = self.queued, 0
+        return [self.receive.receive_nowait() for _ in range(queued)]
+
+    def _hand_back(self, runs: Collection[Run]) -> None:
+        self._sampled += len(runs)
+        for run in runs:
+            self.conclude((run, WAITING, None))
+        if runs:
+            self.dispatcher.wake()
+        if self._pace is not None and not self.held:
+            self._pace.rest()
+
+    def give_back(self) -> None:
+        """Return every run that has not started."""
+        self._hand_back(self._take_unstarted())
+
+    def recall(self, job_ids: Collection[str] | None) -> None:
+        """Return these jobs' runs if they have not started. For None, which means any, return all."""
+        runs = self._take_unstarted()
+        recalled = set(job_ids or ())
+        self._hand_back([run for run in runs if job_ids is None or run.job_id in recalled])
+        if job_ids is not None and runs:
+            self._admit([run for run in runs if run.job_id not in recalled])
+
+    def _check_claimed_ahead(self) -> None:
+        assert self._pace is not None
+        surplus = min(self.queued, self.held - self.concurrency)
+        if surplus <= 0:
+            return
+        if self._received - self.queued < self._received_when_checked:
+            runs = self._take_unstarted()
+            self._pace.reset()
+            self._hand_back(runs[-surplus:])
+            self._admit(runs[:-surplus])
+        else:
+            self.dispatcher.timers.call_in(GIVE_BACK_CHECK, self._check_claimed_ahead)
+        self._received_when_checked = self._received
+
+    # Slots
+
+    def summon(self) -> None:
+        in_handlers = len(self.slots) - len(self.parked)
+        for _ in range(min(self.queued - self.opening, in_handlers or 1)):
+            if self.parked:
+                self._wake_slot()
+            elif len(self.slots) < self.concurrency and self._nursery and not self.closing:
+                self._start_slot(self._nursery)
+            else:
+                break
+
+    def _wake_slot(self) -> None:
+        self.available += 1
+        slot = self.parked.pop()
+        slot.summoned = True
+        slot.wakeup.set()
+
+    def _start_slot(self, nursery: trio.Nursery) -> None:
+        slot = self.slot_type(self, heappop(self._free_indexes) if self._free_indexes else len(self.slots))
+        self.slots.add(slot)
+        self.available += 1
+        self.dispatcher.background.start_in(nursery, slot.run, f"{self.name} slot {slot.index}")
+
+    def retire(self, slot: Slot) -> None:
+        self.slots.remove(slot)
+        heappush(self._free_indexes, slot.index)
+        self._slot_left.set()
+        if self.queued and not self.available:
+            self.summon()
+
+    # Life cycle
+
+    def set_accepting(self, accepting: bool) -> None:
+        self.accepting = accepting
+        if accepting:
+            self.hint()
+        else:
+            self.give_back()
+
+    def close(self) -> None:
+        """Interrupt what still runs, and have the slots end."""
+        self.closing = True
+        self.set_accepting(False)
+        self._slot_left.set()
+        while self.parked:
+            self._wake_slot()
+        for slot in self.slots:
+            slot.shut_down()
+
+    def flush(self) -> None:
+        """Start what is being held for a fuller batch."""
+
+    @property
+    def in_flight(self) -> int:
+        """Runs that are in a handler or about to be."""
+        return self.held

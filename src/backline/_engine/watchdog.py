@@ -1,0 +1,45 @@
+"""The loop's side of leases: it shows that the loop turns, and stops runs whose lease has run out."""
+
+from __future__ import annotations
+
+import trio
+
+from .._model.run import Run
+from .dispatcher import Dispatcher
+from .leases import RENEWALS_IN_A_LEASE, STUCK_AFTER_LEASES
+
+
+async def watch_leases(dispatcher: Dispatcher) -> None:
+    leases = dispatcher.leases
+    quiet_since: dict[Run, tuple[object, float]] = {}
+    while True:
+        await dispatcher.changed.wait_until(lambda: any(lane.held for lane in dispatcher.lanes.values()))
+        now = leases.heartbeat = trio.current_time()
+        for run in leases.expired():
+            dispatcher.revoke(run, "lease_lost")
+        quiet_since = _warn_of_hangs(dispatcher, quiet_since, now)
+        tick, expiry = now + leases.seconds / RENEWALS_IN_A_LEASE, leases.next_expiry()
+        await trio.sleep_until(expiry if now < expiry < tick else tick)
+
+
+def _warn_of_hangs(
+    dispatcher: Dispatcher, before: dict[Run, tuple[object, float]], now: float
+) -> dict[Run, tuple[object, float]]:
+    """Return each run that has no deadline, with its last progress and when that was first seen."""
+    limit = STUCK_AFTER_LEASES * dispatcher.leases.seconds
+    quiet_since: dict[Run, tuple[object, float]] = {}
+    for job_id, slot in dispatcher.running.items():
+        if slot.deadline != float("inf"):
+            continue
+        run = slot.run_of(job_id)
+        mark, since = before.get(run, (run.progress, now))
+        if mark is not run.progress:
+            since = now
+        elif now - since >= limit:
+            dispatcher.bus.logger.warning(
+                "job %r of %r has run for %.0f s with no progress; if it can hang, give it a timeout=",
+                *(job_id, run.processor, now - since),
+            )
+            since = float("inf")
+        quiet_since[run] = run.progress, since
+    return quiet_since

@@ -1,0 +1,6 @@
+"""`open_queue`, `open_reaper` and `Queue`: they wire the parts together and hold no policy."""
+
+from .opening import open_queue, open_reaper
+from .queue import Queue
+
+__all__ = ["Queue", "open_queue", "open_reaper"]

@@ -1,0 +1,166 @@
+"""The two blocks that own a store's connection and the tasks around it."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from .._contract.chain import CreateContext
+from .._contract.codec import Wire
+from .._contract.middleware import AnyMiddleware, flatten
+from .._contract.router import Routes, as_router
+from .._contract.serde import JSON, Serde
+from .._engine.bus import Listeners, Logger
+from .._engine.clock import Clock
+from .._engine.directory import Directory
+from .._engine.dispatcher import Dispatcher
+from .._engine.intake import new_member_id
+from .._engine.tasks import open_background
+from .._model import options
+from .._model.options import Duration
+from .._model.policies import LeaderElection, Retention, Retry
+from .._model.run import Lease
+from .._services.presence import recheck
+from .._services.reaper import Reaper
+from ..stores import Store
+from ..stores._url import as_store
+from .queue import Queue
+from .worker import Settings, Worker
+
+if TYPE_CHECKING:
+    from .._services.telemetry import MetricsConfig, TelemetryConfig
+
+LAST_WRITE_SECONDS = 5.0
+MAX_PAYLOAD_BYTES = 16 * 2**20
+
+
+@asynccontextmanager
+async def open_queue(
+    processors: Routes = (),
+    *,
+    store: Store | str | None = None,
+    start: bool = True,
+    retry: Retry = Retry(),  # noqa: B008 - it is frozen
+    timeout: Duration | None = None,
+    grace: Duration = 30,
+    listeners: Listeners | None = None,
+    logger: Logger | None = None,
+    retention: Retention | None = None,
+    queues: Iterable[str] | None = None,
+    app: Any = None,
+    create_context: CreateContext | None = None,
+    middleware: Iterable[AnyMiddleware] = (),
+    serde: Serde = JSON,
+    max_payload_bytes: int = MAX_PAYLOAD_BYTES,
+    visibility_timeout: Duration = 30,
+    max_stalls: int = 3,
+    reaper: bool = True,
+    telemetry: bool | TelemetryConfig = False,
+    metrics: bool | MetricsConfig = False,
+    epoch: datetime | None = None,
+) -> AsyncIterator[Queue]:
+    """Run processors on a store. Leaving the block normally first works off what can run."""
+    router, opened_store = as_router(processors), as_store(store)
+    functions, errors = flatten(middleware)
+    instruments = None
+    if telemetry is not False or metrics is not False:
+        from .._services.telemetry import instruments_for
+
+        instruments = instruments_for(telemetry, metrics)
+    settings = Settings(
+        retry, timeout, grace, retention, queues, app, create_context, functions, reaper, instruments
+    )
+    settings.check_queues(router)
+    options.flag("start", start)
+    wire = _wire(serde, max_payload_bytes)
+    directory = Directory(wire if opened_store.serialize else None, private=store is None, errors=errors)
+    routes = directory.register(router)
+    seconds = options.seconds("visibility_timeout", visibility_timeout, positive=True)
+    lease = Lease(
+        new_member_id(),
+        seconds if opened_store.blocking else math.inf,
+        options.whole("max_stalls", max_stalls, 1),
+    )
+    clock = Clock(None if epoch is None else options.moment("epoch", epoch))
+    async with _open_dispatcher(opened_store, lease, clock, directory, listeners, logger) as dispatcher:
+        worker = Worker(dispatcher, directory, settings)
+        queue = worker.queue = Queue(worker)
+        try:
+            worker.adopt(routes)
+            if start:
+                worker.start()
+            yield queue
+            await worker.wind_down()
+        finally:
+            await worker.shut_down()
+
+
+@asynccontextmanager
+async def open_reaper(
+    store: Store | str,
+    *,
+    leader_election: LeaderElection | None = None,
+    listeners: Listeners | None = None,
+    logger: Logger | None = None,
+) -> AsyncIterator[Reaper]:
+    """Recover stalled jobs of every processor on a store. Without an election it is always active."""
+    if store is None:
+        raise TypeError(options.complaint("store", store, "give the store that the workers use"))
+    if leader_election is not None:
+        options.instance(
+            "leader_election", leader_election, LeaderElection, "give a LeaderElection() or None"
+        )
+    opened_store = as_store(store)
+    directory = Directory(_wire(JSON, MAX_PAYLOAD_BYTES) if opened_store.serialize else None)
+    lease = Lease(new_member_id(), math.inf, 1)
+    async with _open_dispatcher(opened_store, lease, Clock(), directory, listeners, logger) as dispatcher:
+        reaper = Reaper(dispatcher, leader_election)
+        task = dispatcher.background.spawn(reaper._run, "reaper")
+        try:
+            yield reaper
+        finally:
+            await task.stop()
+        with trio.move_on_after(LAST_WRITE_SECONDS):
+            await dispatcher.changed.wait_until(lambda: not dispatcher.bus.busy)
+
+
+def _wire(serde: Serde, max_payload_bytes: int) -> Wire:
+    if not (callable(getattr(serde, "dumps", None)) and callable(getattr(serde, "loads", None))):
+        raise TypeError(options.complaint("serde", serde, "give an object with dumps and loads"))
+    return Wire(serde, options.whole("max_payload_bytes", max_payload_bytes, 1))
+
+
+@asynccontextmanager
+async def _open_dispatcher(
+    store: Store,
+    lease: Lease,
+    clock: Clock,
+    directory: Directory,
+    listeners: Listeners | None,
+    logger: Logger | None,
+) -> AsyncIterator[Dispatcher]:
+    if logger is None:
+        logger = logging.getLogger("backline")
+    elif not all(hasattr(logger, level) for level in ("info", "warning", "error")):
+        raise TypeError(options.complaint("logger", logger, "give a logging.Logger"))
+    async with open_background() as background:
+        dispatcher = Dispatcher(store, lease, clock, background, directory, logger)
+        dispatcher.bus.on_all({} if listeners is None else listeners)
+        await dispatcher.link.open()
+        try:
+            background.spawn(dispatcher.run, "dispatcher")
+            if store.blocking:
+                background.spawn(lambda: recheck(dispatcher), "re-check")
+            yield dispatcher
+        finally:
+            with trio.CancelScope(shield=True):
+                try:
+                    await dispatcher.finish(LAST_WRITE_SECONDS)
+                finally:
+                    await dispatcher.close()

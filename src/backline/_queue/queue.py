@@ -1,0 +1,240 @@
+"""`Queue`: the public methods. Each one delegates."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Literal, TypeAlias, TypeVar, Unpack, overload
+
+from .._contract.processor import MISSING, AddOptions, JobSpec, NoPayload, Processor
+from .._contract.router import Routes, as_router
+from .._engine.drain import drain
+from .._engine.job import Job
+from .._engine.lookup import Lookup
+from .._engine.mapping import open_results
+from .._engine.tracker import JobRef
+from .._model.errors import WorkerError
+from .._model.options import Duration
+from .._model.record import JobRecord
+from .._model.result import Result
+from .._model.states import Counts, JobState
+from .._services.overview import QueueOverview, overview
+from ..events import Event
+from .worker import Worker
+
+P = TypeVar("P")
+R = TypeVar("R")
+E = TypeVar("E", bound=Event)
+Target: TypeAlias = Processor[Any, Any] | str
+Items: TypeAlias = Iterable[P] | AsyncIterable[P]
+Stream: TypeAlias = AbstractAsyncContextManager[AsyncIterator[R]]
+
+
+class Queue:
+    """Made by `open_queue`. A job can be given as a `Job`, a `JobRecord`, a job id or a run id."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._intake = worker.intake
+        self._tracker = worker.tracker
+        self._dispatcher = worker.dispatcher
+        self._lookup = Lookup(worker.tracker)
+
+    # Adding
+
+    @overload
+    async def add(
+        self, processor: Processor[NoPayload, R], /, *, wait: bool = True, **options: Unpack[AddOptions]
+    ) -> Job[R]: ...
+    @overload
+    async def add(
+        self, processor: Processor[P, R], /, data: P, *, wait: bool = True, **options: Unpack[AddOptions]
+    ) -> Job[R]: ...
+    @overload
+    async def add(
+        self, processor: str, /, data: Any = ..., *, wait: bool = True, **options: Unpack[AddOptions]
+    ) -> Job[Any]: ...
+    async def add(
+        self, processor: Target, /, data: Any = MISSING, *, wait: bool = True, **options: Unpack[AddOptions]
+    ) -> Job[Any]:
+        """Store a job. While its processor has `max_waiting` jobs waiting, wait or raise `QueueFullError`."""
+        return await self._intake.add(processor, data, options, wait)
+
+    @overload
+    async def add_many(
+        self,
+        processor: Processor[P, R],
+        /,
+        items: Iterable[P],
+        *,
+        wait: bool = True,
+        **options: Unpack[AddOptions],
+    ) -> list[Job[R]]: ...
+    @overload
+    async def add_many(
+        self, processor: str, /, items: Iterable[Any], *, wait: bool = True, **options: Unpack[AddOptions]
+    ) -> list[Job[Any]]: ...
+    async def add_many(
+        self, processor: Target, /, items: Iterable[Any], *, wait: bool = True, **options: Unpack[AddOptions]
+    ) -> list[Job[Any]]:
+        """Store a job for each item, all or none."""
+        return await self._intake.add_many(processor, items, options, wait)
+
+    async def add_all(self, jobs: Iterable[JobSpec[Any]], *, wait: bool = True) -> list[Job[Any]]:
+        """Store different jobs, each made by `processor.job(...)`, all or none."""
+        return await self._intake.add_all(jobs, wait)
+
+    @overload
+    def map(
+        self,
+        processor: Processor[P, R],
+        /,
+        items: Items[P],
+        *,
+        ordered: bool = True,
+        window: int | None = None,
+        outcomes: Literal[False] = False,
+    ) -> Stream[R]: ...
+    @overload
+    def map(
+        self,
+        processor: Processor[P, R],
+        /,
+        items: Items[P],
+        *,
+        ordered: bool = True,
+        window: int | None = None,
+        outcomes: Literal[True],
+    ) -> Stream[tuple[P, Result[R, WorkerError]]]: ...
+    @overload
+    def map(
+        self,
+        processor: str,
+        /,
+        items: Items[Any],
+        *,
+        ordered: bool = True,
+        window: int | None = None,
+        outcomes: bool = False,
+    ) -> Stream[Any]: ...
+    def map(
+        self,
+        processor: Target,
+        /,
+        items: Items[Any],
+        *,
+        ordered: bool = True,
+        window: int | None = None,
+        outcomes: bool = False,
+    ) -> Stream[Any]:
+        """Stream a result for each item, with `window` jobs outstanding. Leaving early cancels the rest."""
+        route = self._tracker.directory.route(processor)
+        return open_results(self._tracker, self._intake, route, items, ordered, window, outcomes)
+
+    # Single jobs
+
+    def job(self, job_id: JobRef) -> Job[Any]:
+        """The handle for a job. An unknown one raises `JobNotFoundError` when the handle is used."""
+        return self._tracker.handle(job_id)
+
+    async def release(self, job: JobRef) -> None:
+        """Let a job that was added with `pending=True` run."""
+        await self._tracker.release(job)
+
+    async def cancel(self, job: JobRef) -> bool:
+        """End a job as cancelled and stop its handler, in any process. False if it had already ended."""
+        return await self._tracker.cancel(job)
+
+    async def retry(self, job: JobRef) -> Job[Any]:
+        """Give a failed or cancelled job a fresh run and fresh attempts."""
+        return await self._tracker.retry(job)
+
+    # Looking up
+
+    async def get_by_run_id(self, run_id: str) -> JobRecord | None:
+        return await self._lookup.by_run_id(run_id)
+
+    async def get_latest_by_job_id(self, job_id: JobRef) -> JobRecord | None:
+        return await self._lookup.latest(job_id)
+
+    async def get_all_by_job_id(self, job_id: JobRef) -> list[JobRecord]:
+        """The job's runs, oldest first."""
+        return await self._lookup.history(job_id)
+
+    async def get_all_for_processor(self, name: Target) -> list[JobRecord]:
+        """The runs of all its jobs, oldest first."""
+        return await self._lookup.find((), name)
+
+    async def find(
+        self,
+        *states: JobState | str,
+        processor: Target | None = None,
+        limit: int | None = None,
+        cursor: JobRecord | int | None = None,
+        newest_first: bool = False,
+        latest_only: bool = False,
+    ) -> list[JobRecord]:
+        """Runs in these states, or in any, oldest first.
+
+        `cursor` is the previous page's last record. `latest_only` leaves out runs that another has followed.
+        """
+        return await self._lookup.find(states, processor, limit, cursor, newest_first, latest_only)
+
+    async def counts(self) -> dict[str, Counts]:
+        """Each processor's jobs by the state of their latest run."""
+        return await self._lookup.counts()
+
+    async def overview(self) -> QueueOverview:
+        """The counts, with what is paused, the live workers and the cron schedules, for the whole store."""
+        return await overview(self._tracker)
+
+    async def purge(
+        self, *states: JobState | str, processor: Target | None = None, older_than: Duration | None = None
+    ) -> int:
+        """Remove jobs that ended in these states, or in any. Return how many."""
+        return await self._lookup.purge(states, processor, older_than)
+
+    # Running
+
+    def register(self, processors: Routes) -> None:
+        """Add a processor, or a router of them."""
+        self._worker.register(as_router(processors))
+
+    @property
+    def running(self) -> bool:
+        return self._worker.running
+
+    def start(self) -> None:
+        self._worker.start()
+
+    def stop(self) -> None:
+        """Start no new run, and interrupt none."""
+        self._worker.stop()
+
+    async def serve(self) -> None:
+        """Wait for SIGTERM or SIGINT, then `stop`. A second signal cuts `grace` short."""
+        await self._worker.serve()
+
+    async def pause(self, processor: Target) -> None:
+        """Keep every worker on the store from starting this processor's jobs."""
+        await self._worker.pause(processor, True)
+
+    async def resume(self, processor: Target) -> None:
+        await self._worker.pause(processor, False)
+
+    async def drain(self) -> None:
+        """Wait until its processors have nothing left that can run, and its listeners have caught up."""
+        await drain(self._dispatcher, self._worker.settings.grace)
+
+    # Events
+
+    def on(self, event_type: type[E], listener: Callable[[E], object]) -> Callable[[], None]:
+        """Call a sync or async listener for each such event. Returns a function that removes it."""
+        return self._dispatcher.bus.on(event_type, listener)
+
+    def events(self, *event_types: type[E]) -> Stream[E]:
+        """A stream of these events, or of all."""
+        return self._dispatcher.bus.stream(event_types)
+
+    def __repr__(self) -> str:
+        return f"<Queue on {self._dispatcher.link.store!r}, {'running' if self.running else 'not running'}>"

@@ -1,0 +1,288 @@
+"""The working half of a queue: its lanes and services, from `start` to the end of the block."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import attrs
+import trio
+
+from .._contract.chain import CreateContext, build_chain
+from .._contract.middleware import MiddlewareFunction
+from .._contract.router import Router
+from .._contract.verdict import Judge
+from .._engine.batch import BatchLane
+from .._engine.directory import Directory, Route
+from .._engine.dispatcher import Dispatcher
+from .._engine.drain import drain
+from .._engine.instruments import Instruments
+from .._engine.intake import Intake
+from .._engine.lane import Lane, Plan
+from .._engine.supervisor import supervise
+from .._engine.tasks import BackgroundTask
+from .._engine.tracker import Tracker
+from .._engine.watchdog import watch_leases
+from .._model import options
+from .._model.errors import QueueClosedError
+from .._model.policies import LeaderElection, Retention, Retry
+from .._services.presence import RECHECK, show_presence
+from .._services.reaper import Reaper
+from .._services.retention import Pruner
+from ..events import QueueStarted, QueueStopped
+from ..stores import Store
+
+DEFAULT_QUEUE = "default"
+# How long resources get to close when the block is left by an exception.
+CLOSING_SECONDS = 5.0
+
+
+def _timeout(timeout: object) -> float | None:
+    return options.time_limit("timeout", timeout)
+
+
+def _grace(grace: object) -> float:
+    return options.seconds("grace", grace, endless=True)
+
+
+def _queue_names(queues: Any) -> frozenset[str] | None:
+    if queues is None:
+        return None
+    if isinstance(queues, str) or not isinstance(queues, Iterable):
+        raise TypeError(options.complaint("queues", queues, "give a list of queue names"))
+    return frozenset(options.text("a name in queues", name) for name in queues)
+
+
+@attrs.frozen
+class Settings:
+    retry: Retry
+    timeout: float | None = attrs.field(converter=_timeout)
+    grace: float = attrs.field(converter=_grace)
+    retention: Retention | None
+    queues: frozenset[str] | None = attrs.field(converter=_queue_names)
+    app: Any
+    create_context: CreateContext | None
+    middleware: tuple[MiddlewareFunction, ...]
+    reaper: bool
+    instruments: Instruments | None
+
+    def __attrs_post_init__(self) -> None:
+        options.instance("retry", self.retry, Retry, "give a Retry, such as Retry(max_attempts=5)")
+        options.flag("reaper", self.reaper)
+        if self.retention is not None:
+            options.instance("retention", self.retention, Retention, "give a Retention(max_age=, max_count=)")
+        if self.create_context is not None:
+            options.function("create_context", self.create_context, "give a function of the context")
+
+    def check_queues(self, router: Router) -> None:
+        known = {processor.queue or DEFAULT_QUEUE for processor in router.processors.values()}
+        for name in (self.queues or frozenset()) - known - {DEFAULT_QUEUE} if known else ():
+            raise ValueError(f"no processor is in queue {name!r}; {options.suggestion(name, known)}")
+
+
+class Worker:
+    #: The `Queue` that handlers see.
+    queue: Any
+
+    def __init__(self, dispatcher: Dispatcher, directory: Directory, settings: Settings) -> None:
+        self.dispatcher = dispatcher
+        self.settings = settings
+        self.tracker = Tracker(dispatcher, directory)
+        self.intake = Intake(self.tracker, settings.instruments)
+        self.running = False
+        self._directory = directory
+        self._pruner = Pruner(dispatcher)
+        self._ending = False
+        self._lane_tasks: list[BackgroundTask] = []
+        self._schedules: list[Callable[[], Awaitable[None]]] = []
+        self._cron_tasks: list[BackgroundTask] = []
+        self._service_tasks: list[BackgroundTask] = []
+        self._draining = trio.CancelScope()
+        self._grace = trio.CancelScope()
+        self._firing_cron = True
+        if settings.instruments is not None:
+            settings.instruments.attach(dispatcher.bus)
+        if not dispatcher.link.inline:
+            dispatcher.background.spawn(partial(watch_leases, dispatcher), "lease watchdog")
+
+    # Processors
+
+    def register(self, router: Router) -> None:
+        self._check_open()
+        self.adopt(self._directory.register(router))
+
+    def adopt(self, routes: list[Route]) -> None:
+        """Give a lane to each of these that this queue serves."""
+        dispatcher, queues = self.dispatcher, self.settings.queues
+        for route in routes:
+            processor = route.processor
+            assert processor is not None
+            if queues is not None and (processor.queue or DEFAULT_QUEUE) not in queues:
+                continue
+            lane = dispatcher.lanes[route.name] = self._build_lane(route)
+            lane.set_accepting(self.running)
+            self._lane_tasks.append(
+                dispatcher.background.spawn(partial(supervise, lane), f"processor {route.name}")
+            )
+            self._pruner.cover(route.name, processor.retention or self.settings.retention)
+            if processor.schedule is not None:
+                from .._services.cron import Cron
+
+                self._schedules.append(Cron(self.tracker, self.intake, route, processor.schedule).run)
+                if self.running:
+                    self._start_cron(self._schedules[-1:])
+        dispatcher.registered.fire()
+
+    def _build_lane(self, route: Route) -> Lane:
+        settings, processor, name = self.settings, route.processor, route.name
+        assert processor is not None
+        # Only this queue can have added to a private store, and it checked each payload then.
+        load = None if self._directory.private else route.payload.load
+        chain, needs_context = build_chain(
+            processor, None if processor.batch else load, settings.middleware, settings.create_context
+        )
+        if (
+            settings.instruments is not None
+            and (wrapped := settings.instruments.wrap(name, chain)) is not chain
+        ):
+            chain, needs_context = wrapped, True
+        on_broken_policy = partial(self.dispatcher.trouble, f"the retry policy of {name!r} raised")
+        plan = Plan(
+            name=name,
+            processor=processor,
+            chain=chain,
+            needs_context=needs_context,
+            judge=Judge(
+                processor.retry or settings.retry, route.errors, route.result.store, on_broken_policy
+            ),
+            timeout=processor.timeout or settings.timeout,
+            app=settings.app,
+            queue=self.queue,
+            parent_results=self.tracker.parent_results,
+        )
+        return (
+            BatchLane(plan, self.dispatcher, processor.batch, load)
+            if processor.batch
+            else Lane(plan, self.dispatcher)
+        )
+
+    # Starting and stopping
+
+    def _check_open(self) -> None:
+        if self._ending:
+            raise QueueClosedError
+
+    def start(self) -> None:
+        self._check_open()
+        if self.running:
+            return
+        self._set_running(True)
+        dispatcher, lease = self.dispatcher, self.dispatcher.lease.seconds
+        self._start_cron(self._schedules)
+        self._service_tasks = [task for task in self._service_tasks if not task.ended]
+        if not self._directory.private:
+            self._service_tasks.append(
+                dispatcher.background.spawn(partial(show_presence, dispatcher), "presence")
+            )
+        if self.settings.reaper and not dispatcher.link.inline:
+            reaper = Reaper(dispatcher, LeaderElection(lease, lease / 3, lease / 6), min(lease, RECHECK))
+            self._service_tasks.append(dispatcher.background.spawn(reaper._run, "reaper"))
+        dispatcher.bus.emit(QueueStarted())
+
+    def stop(self) -> None:
+        if not self.running:
+            return
+        self._set_running(False)
+        self._stop_cron()
+        for task in self._service_tasks:
+            task.cancel()
+        self._draining.cancel()
+        self.dispatcher.bus.emit(QueueStopped())
+
+    def _set_running(self, running: bool) -> None:
+        self.running = running
+        for lane in self.dispatcher.lanes.values():
+            lane.set_accepting(running)
+        self._pruner.set_active(running)
+        self.dispatcher.changed.fire()
+
+    def _start_cron(self, schedules: list[Callable[[], Awaitable[None]]]) -> None:
+        if self._firing_cron:
+            self._cron_tasks += [self.dispatcher.background.spawn(run, "cron") for run in schedules]
+
+    def _stop_cron(self) -> None:
+        while self._cron_tasks:
+            self._cron_tasks.pop().cancel()
+
+    async def pause(self, target: object, paused: bool) -> None:
+        name = self._directory.route(target).name
+
+        def give_back(_: None) -> None:
+            if paused and (lane := self.dispatcher.lanes.get(name)):
+                lane.give_back()
+
+        await self.dispatcher.link.call(Store.pause, name, paused, then=give_back)
+
+    async def serve(self) -> None:
+        self._check_open()
+        with ExitStack() as stack:
+            signals = stack.enter_context(trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT))
+            await anext(signals)
+            self.dispatcher.background.spawn(partial(self._hurry_on, signals, stack.pop_all()), "signals")
+        self.stop()
+
+    async def _hurry_on(self, signals: AsyncIterator[int], receiver: ExitStack) -> None:
+        with receiver:
+            async for _ in signals:
+                self._grace.cancel()
+
+    # Leaving the block
+
+    async def wind_down(self) -> None:
+        """What only a block that ends normally does: drain, wait out `grace`, and let listeners finish."""
+        dispatcher = self.dispatcher
+        self._firing_cron = False
+        self._stop_cron()
+        if self.running:
+            with trio.CancelScope() as self._draining:
+                await drain(dispatcher, self.settings.grace)
+        self._ending = True
+        self.stop()
+        self._grace.relative_deadline = self.settings.grace
+        with self._grace:
+            await drain(dispatcher, 0)
+        self._close_lanes()
+        for task in self._lane_tasks:
+            await task.wait()
+        if self._directory.private:
+            await self._warn_of_leftovers()
+
+    async def _warn_of_leftovers(self) -> None:
+        counts = (await self.dispatcher.link.call(Store.overview)).counts
+        if left := {name: c.pending + c.waiting for name, c in counts.items() if c.pending or c.waiting}:
+            self.dispatcher.bus.logger.warning(
+                "%d job(s) had not run when the queue closed, and are lost with its memory store: %s",
+                sum(left.values()),
+                ", ".join(f"{count} of {name!r}" for name, count in left.items()),
+            )
+
+    def _close_lanes(self) -> None:
+        for lane in self.dispatcher.lanes.values():
+            lane.close()
+
+    async def shut_down(self) -> None:
+        """Interrupt whatever still runs, and wait until it has really ended."""
+        self._ending = True
+        self.stop()
+        self._close_lanes()
+        tasks = [*self._lane_tasks, *self._service_tasks]
+        with trio.move_on_after(CLOSING_SECONDS, shield=True):
+            for task in tasks:
+                await task.wait()
+        for task in tasks:
+            task.cancel()
+        for task in tasks:
+            await task.stop()

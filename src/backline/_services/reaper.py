@@ -1,0 +1,109 @@
+"""The reaper takes runs from workers that died or let their leases run out.
+
+The store checks each lease and stalls its run in one atomic step, so a job that ends meanwhile is left
+alone, and two reapers at once only repeat each other's looking.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import TypeVar
+
+import attrs
+import trio
+from trio_util import AsyncBool, move_on_when
+
+from .._concurrency import open_plain_nursery
+from .._engine.dispatcher import Dispatcher
+from .._model.policies import LeaderElection
+from ..events import Event, InternalError, LeadershipAcquired, LeadershipLost, Stalled
+from ..stores.port import Changed, Store
+from .election import campaign
+from .presence import RECHECK
+
+E = TypeVar("E", bound=Event)
+RUNS_AT_A_TIME = 200
+# The store's clock and ours can disagree on whether a deadline has quite passed.
+LEAST_SLEEP = 0.005
+
+
+@attrs.frozen
+class ReaperStatistics:
+    is_leader: bool
+    stalled_jobs_recovered: int
+    leadership_changes: int
+    errors: int
+
+
+class Reaper:
+    def __init__(
+        self, dispatcher: Dispatcher, election: LeaderElection | None, recheck: float = RECHECK
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._election = election
+        self._recheck = recheck
+        self._leader = AsyncBool(election is None)
+        self._recovered = self._leadership_changes = self._errors = 0
+        self.on(InternalError, self._count_error)
+
+    @property
+    def reaper_id(self) -> str:
+        return self._dispatcher.lease.worker
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether it is the active one. Without an election it always is."""
+        return bool(self._leader.value)
+
+    def on(self, event_type: type[E], listener: Callable[[E], object]) -> Callable[[], None]:
+        """Call a sync or async listener for each such event. Returns a function that removes it."""
+        return self._dispatcher.bus.on(event_type, listener)
+
+    def events(self, *event_types: type[E]) -> AbstractAsyncContextManager[AsyncIterator[E]]:
+        """A stream of these events, or of all."""
+        return self._dispatcher.bus.stream(event_types)
+
+    def statistics(self) -> ReaperStatistics:
+        return ReaperStatistics(self.is_leader, self._recovered, self._leadership_changes, self._errors)
+
+    def _count_error(self, _: InternalError) -> None:
+        self._errors += 1
+
+    async def _run(self) -> None:
+        async with open_plain_nursery() as nursery:
+            if self._election is not None:
+                nursery.start_soon(campaign, self._dispatcher, self._election, self._set_leader)
+            while True:
+                await self._leader.wait_value(True)
+                async with move_on_when(self._leader.wait_value, False):
+                    while True:
+                        await self._scan()
+
+    def _set_leader(self, leader: bool) -> None:
+        if leader != self._leader.value:
+            self._leader.value = leader
+            self._leadership_changes += 1
+            self._dispatcher.bus.emit(LeadershipAcquired() if leader else LeadershipLost())
+
+    async def _scan(self) -> None:
+        link, seen, sleep = self._dispatcher.link, self._dispatcher.vacancy.count, self._recheck
+        if expiry := await link.insist(Store.expiry):
+            # Nobody could renew during an outage, so workers get one lease to come back.
+            due_in = max(expiry.due_in, link.recovered_at + expiry.lease_seconds - trio.current_time())
+            if due_in <= 0 and (await link.insist(Store.reap, RUNS_AT_A_TIME, then=self._reaped)).runs:
+                return
+            sleep = min(max(due_in, LEAST_SLEEP), sleep)
+        with trio.move_on_after(sleep):
+            await self._dispatcher.vacancy.wait(seen)
+
+    def _reaped(self, changed: Changed) -> None:
+        dispatcher = self._dispatcher
+        self._recovered += len(changed.runs)
+        for run in changed.runs:
+            dispatcher.bus.logger.warning(
+                "job %r of %r stalled: its worker is gone", run.job_id, run.processor
+            )
+            dispatcher.bus.emit(Stalled(run.job_id))
+            dispatcher.reporter.ended(run)
+        dispatcher.reporter.doomed(changed.doomed)
