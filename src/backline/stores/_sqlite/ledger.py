@@ -1,0 +1,282 @@
+"""What follows from each change to a job, within one transaction.
+
+The rules are the memory store's, applied to rows. Job ids here are escaped, as they are stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..._model.run import FIRST_TRY, Run, Terms, Tries, dependency_failure
+from ..._model.states import JobErrorCode, JobState
+from ..port import Notice
+from .rows import (
+    BACKOFF,
+    BEHIND_KEY,
+    CANCELLED,
+    DELAYED,
+    ENDED_STAGE,
+    FAILED,
+    LAST_CHANCE,
+    PENDING,
+    READY,
+    REPLACED_STAGE,
+    RUNNING,
+    STATE_OF,
+    Row,
+    dump_notes,
+    unescape,
+)
+from .tables import Tables
+from .ties import Graph, Key, Keys
+
+
+class Ledger:
+    def __init__(self, tables: Tables) -> None:
+        self.tables = tables
+        self.graph = Graph(tables)
+        self.keys = Keys(tables)
+        #: Processors whose line was empty and is not. Workers that left runs in a line come back unasked.
+        self.filled: set[str] = set()
+        self.work: set[str] = set()
+        self.changed: list[str] = []
+        self.revoked: list[str] = []
+        self.vacancy = False
+
+    def commit(self) -> Notice | None:
+        self.graph.reshelve_spared()
+        self.graph.save()
+        self.keys.save()
+        self.tables.commit()
+        work = self.work | self.filled
+        if not (work or self.changed or self.vacancy):
+            return None
+        return Notice(
+            work, list(map(unescape, self.changed)), list(map(unescape, self.revoked)), self.vacancy
+        )
+
+    def _tries_of(self, row: Row) -> Tries:
+        return FIRST_TRY if row.notes is None else self.tables.outline(row).tries
+
+    def key_of(self, row: Row) -> Key | None:
+        name = self.tables.terms_of(row).key
+        return None if name is None else self.keys.get(row.processor, name)
+
+    # Runs coming in
+
+    def admit(self, row: Row, terms: Terms, cancelled: Row | None, now: float) -> None:
+        """Place a new job that may have a hold, a key or parents, or follow a cancelled one."""
+        culprit, unmet = None, 0
+        if cancelled is not None:
+            self.graph.reshelve_spared()
+            self.graph.unlink(row.job_id, self.tables.terms_of(cancelled).after)
+        if terms.after:
+            # A job may name the cancelled run that it follows as a parent.
+            self.tables.rows[row.job_id] = cancelled
+            node, culprit = self.graph.link(row.job_id, terms.after, terms.held)
+            self.tables.rows[row.job_id], unmet = row, node.unmet
+        if cancelled is not None:
+            tries = Tries(self._tries_of(cancelled).number + 1)
+            row.notes = dump_notes(Run("", "", None, tries=tries))
+            self.tables.touch(row)
+            self._replace(cancelled, JobState.CANCELLED)
+        key = self._take_key(row, terms)
+        if not (terms.held or unmet):
+            self.enqueue(row, key, now)
+        if culprit is not None:
+            self._doom(row, culprit, now)
+        elif cancelled is not None:
+            self._revive_dependents(row, now)
+
+    def retry(self, ended: Row, now: float) -> Row:
+        if self.tables.terms_of(ended).after:
+            node = self.graph.node(ended.job_id)
+            node.held = 0
+            self.graph.touch(node)
+        self.graph.reshelve_spared()
+        row = self._start_afresh(ended, self.tables.outline(ended), now)
+        self._revive_dependents(row, now)
+        return row
+
+    def _start_afresh(self, ended: Row, run: Run, now: float) -> Row:
+        row = self._follow(ended, run.state, run.start_afresh(now))
+        key, after = self._take_key(row, run.terms), run.terms.after
+        self.graph.pin_parents(row.job_id, after)
+        if not (after and self.graph.node(row.job_id).unmet):
+            self.enqueue(row, key, now)
+        return row
+
+    def _revive_dependents(self, row: Row, now: float) -> None:
+        revived = [row]
+        for parent in revived:
+            for node in self.graph.children(parent.job_id, FAILED):
+                node.broken -= 1
+                self.graph.touch(node)
+                if not node.broken:
+                    run = self.tables.outline(child := self.tables.latest(node.job_id))
+                    if run.failure and run.failure.code is JobErrorCode.DEPENDENCY_FAILED:
+                        revived.append(self._start_afresh(child, run, now))
+
+    def _follow(self, ended: Row, state: JobState, successor: Run) -> Row:
+        self._replace(ended, state)
+        line, now = self.tables.line(successor.processor), successor.created_at
+        row = self.tables.create(ended.job_id, line, ended.priority, now, successor.run_at, ended.terms)
+        row.payload, row.size, row.notes = ended.payload or ended.seq, ended.size, dump_notes(successor)
+        successor.seq = row.seq
+        return row
+
+    def _replace(self, ended: Row, state: JobState) -> None:
+        self.tables.move(ended, REPLACED_STAGE[state])
+        self.changed.append(ended.job_id)
+
+    def enqueue(self, row: Row, key: Key | None, now: float) -> None:
+        if key is not None and key.begun is not None and key.next == row.job_id:
+            self.tables.move(row, BEHIND_KEY)
+        elif row.run_at > now:
+            self.tables.move(row, BACKOFF if self._tries_of(row).backoff else DELAYED, row.run_at, row.seq)
+            self.work.add(self.tables.line_by_id[row.processor].name)
+        else:
+            self.join(row, self.tables.tick())
+
+    def join(self, row: Row, place: int) -> None:
+        tables = self.tables
+        line = tables.line_by_id[row.processor]
+        if row.notes is not None and self._tries_of(row).last_chance:
+            tables.move(row, LAST_CHANCE, 0, place)
+            self.work.add(line.name)
+            return
+        if not line.counts[READY]:
+            self.filled.add(line.name)
+            tables.joined[line.id] = {}
+        tables.move(row, READY, -row.priority, place)
+        if (joined := tables.joined.get(line.id)) is not None:
+            joined[row.seq] = row
+
+    def unblock(self, row: Row, now: float) -> None:
+        """No key can hold the job back: it was pending, and so has none, or it has begun."""
+        self.changed.append(row.job_id)
+        self.enqueue(row, None, now)
+
+    # Runs ending
+
+    def succeed(self, row: Row, terms: Terms, result: bytes, now: float) -> None:
+        self.tables.complete(row, result, now)
+        self._untie(row, terms, now)
+        if self.tables.has_waits:
+            for node in self.graph.meet(row.job_id):
+                if (child := self.tables.latest(node.job_id)).stage == PENDING:
+                    self.unblock(child, now)
+
+    def leave_worker(self, row: Row, run: Run, now: float, doomed: list[str]) -> None:
+        """File a running row as `run`, its outline, has just been concluded: neither well nor handed back."""
+        self._copy(run, row)
+        if run.successor is not None:
+            self.enqueue(self._follow(row, run.state, run.successor), self.key_of(row), now)
+        elif run.state is JobState.WAITING:
+            self.unblock(row, now)
+        else:
+            self._shelve(row, run, now)
+            self._doom_dependents(row, now, doomed)
+
+    def hand_back(self, row: Row, run: Run) -> None:
+        self._copy(run, row)
+        self.join(row, -self.tables.tick())
+        self.changed.append(row.job_id)
+        self.work.add(run.processor)
+
+    def cancel(self, row: Row, now: float, doomed: list[str]) -> None:
+        if row.stage == RUNNING:
+            self.revoked.append(row.job_id)
+            if key := self.key_of(row):
+                key.hold_seq, key.hold_lease, key.hold_until = row.seq, row.lease, row.deadline
+                self.keys.touch(key)
+        run = self.tables.outline(row)
+        run.conclude(STATE_OF[CANCELLED], None, now)
+        self.leave_worker(row, run, now, doomed)
+
+    def _copy(self, run: Run, row: Row) -> None:
+        row.run_at, row.started_at, row.finished_at = run.run_at, run.started_at, run.finished_at
+        row.notes, row.deadline = dump_notes(run), None
+        if run.lease is None:
+            row.lease = None
+        self.tables.touch(row)
+
+    def _shelve(self, row: Row, run: Run, now: float) -> None:
+        self.tables.move(row, ENDED_STAGE[run.state], 0, self.tables.tick())
+        self._untie(row, run.terms, now)
+
+    def _untie(self, row: Row, terms: Terms, now: float) -> None:
+        self.changed.append(row.job_id)
+        if terms.key is not None:
+            self._give_up_key(row, self.keys.get(row.processor, terms.key), now)
+        if terms.after:
+            self.graph.unpin_parents(row.job_id, terms.after)
+
+    def _doom(self, row: Row, culprit: str, now: float) -> None:
+        run = self.tables.outline(row)
+        run.conclude(JobState.FAILED, dependency_failure(culprit), now)
+        self._copy(run, row)
+        self._shelve(row, run, now)
+
+    def _doom_dependents(self, row: Row, now: float, doomed: list[str]) -> None:
+        broken = [row]
+        for parent in broken:
+            for node in self.graph.children(parent.job_id, PENDING):
+                node.broken += 1
+                self.graph.touch(node)
+                # No job is pending while a parent is broken, and a fan-in's row is too large to read in vain.
+                if node.broken == 1 and (child := self.tables.latest(node.job_id)).stage == PENDING:
+                    self._doom(child, unescape(parent.job_id), now)
+                    broken.append(child)
+                    doomed.append(unescape(child.job_id))
+
+    # Keys
+
+    def _take_key(self, row: Row, terms: Terms) -> Key | None:
+        if terms.key is None:
+            return None
+        key = self.keys.get(row.processor, terms.key)
+        key.next = row.job_id
+        self.keys.touch(key)
+        return key
+
+    def begin_keys(self, rows: Sequence[Row]) -> None:
+        self.keys.load_for(rows)
+        for row in rows:
+            if (key := self.key_of(row)) and key.next == row.job_id:
+                key.begun, key.next = row.job_id, None
+                self.keys.touch(key)
+
+    def end_hold(self, key: Key, now: float) -> None:
+        assert key.begun is not None
+        key.hold_seq = key.hold_lease = key.hold_until = None
+        self.changed.append(key.begun)
+        self._pass_key_on(key, now)
+
+    def _give_up_key(self, row: Row, key: Key, now: float) -> None:
+        if key.next == row.job_id:
+            key.next = None
+            self.keys.touch(key)
+        elif key.hold_seq is None:
+            self._pass_key_on(key, now)
+
+    def _pass_key_on(self, key: Key, now: float) -> None:
+        key.begun = None
+        self.keys.touch(key)
+        if key.next is not None:
+            self.enqueue(self.tables.latest(key.next), key, now)
+
+    # Jobs leaving
+
+    def remove(self, rows: Sequence[Row]) -> int:
+        """Delete ended jobs. One that an unfinished job needs is put out of retention's way instead."""
+        pinned = self.graph.pinned([row.job_id for row in rows])
+        for row in rows:
+            if row.job_id not in pinned:
+                self.graph.unlink(row.job_id, self.tables.terms_of(row).after)
+            elif row.place is not None:
+                self.tables.move(row, row.stage)
+        if going := [row for row in rows if row.job_id not in pinned]:
+            self.graph.orphan_children([row.job_id for row in going])
+            self.tables.delete(going)
+        return len(going)

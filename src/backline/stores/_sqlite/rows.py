@@ -1,0 +1,144 @@
+"""A run as a row of the `runs` table, and the way there and back."""
+
+from __future__ import annotations
+
+import json
+import re
+from functools import lru_cache
+from typing import Any, Final
+
+import attrs
+import msgspec
+
+from ..._model.run import DEFAULT_TERMS, FIRST_TRY, Lease, Run, Terms, Tries
+from ..._model.states import JobState
+from .. import _parts
+
+# A stage is a state, split by where the run stands. Those that a plain job passes through are
+# neighbours, so that its index entries stay on one page.
+REPLACED_FAILED: Final = 0
+REPLACED_CANCELLED: Final = 1
+FAILED: Final = 2
+CANCELLED: Final = 3
+SUCCESS: Final = 4
+RUNNING: Final = 5
+READY: Final = 6
+LAST_CHANCE: Final = 7
+DELAYED: Final = 8
+BACKOFF: Final = 9
+BEHIND_KEY: Final = 10
+PENDING: Final = 11
+
+STATE_OF: Final = (
+    *(JobState.FAILED, JobState.CANCELLED) * 2,
+    JobState.SUCCESS,
+    JobState.RUNNING,
+    *(JobState.WAITING,) * 5,
+    JobState.PENDING,
+)
+ENDED_STAGE: Final = {STATE_OF[stage]: stage for stage in (FAILED, CANCELLED, SUCCESS)}
+REPLACED_STAGE: Final = {JobState.FAILED: REPLACED_FAILED, JobState.CANCELLED: REPLACED_CANCELLED}
+
+
+class Row(msgspec.Struct, array_like=True, gc=False):
+    """The columns in their order, with text as it is stored."""
+
+    seq: int
+    job_id: str
+    processor: int
+    stage: int
+    rank: int | float
+    place: int | None
+    priority: int
+    created_at: float
+    run_at: float
+    payload: int | None
+    terms: str | None
+    notes: str | None
+    started_at: float | None = None
+    finished_at: float | None = None
+    lease: str | None = None
+    deadline: float | None = None
+    #: Not a column: the bytes in its payload and result.
+    size: int = 0
+
+
+_NOT_UTF8 = re.compile("[\ud800-\udfff\uffff]")
+_ESCAPED = re.compile("\uffff(....)")
+_dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_load = json.JSONDecoder().raw_decode
+
+
+def escape(text: str) -> str:
+    """UTF-8 has no lone surrogates, so each is written as U+FFFF and four hex digits, as is U+FFFF."""
+    return text if text.isascii() else _NOT_UTF8.sub(lambda found: f"\uffff{ord(found[0]):04x}", text)
+
+
+def unescape(text: str) -> str:
+    return text if text.isascii() else _ESCAPED.sub(lambda found: chr(int(found[1], 16)), text)
+
+
+def _dump_parts(parts: dict[str, Any]) -> str | None:
+    return escape(_dump(parts)) if parts else None
+
+
+def dump_terms(terms: Terms) -> str | None:
+    return None if terms is DEFAULT_TERMS else _dump_parts(_parts.dump_terms(terms))
+
+
+def load_terms(text: str | None) -> Terms:
+    return DEFAULT_TERMS if text is None else _parts.load_terms(_load(unescape(text))[0])
+
+
+def dump_notes(run: Run) -> str | None:
+    notes: dict[str, Any] = {}
+    if run.tries != FIRST_TRY:
+        notes["tries"] = attrs.asdict(run.tries, recurse=False)
+    if run.failure is not None:
+        notes["failure"] = _parts.dump_failure(run.failure)
+    if run.progress is not None:
+        notes["progress"] = _parts.dump_progress(run.progress)
+    return _dump_parts(notes)
+
+
+def apply_notes(run: Run, text: str) -> None:
+    notes = _load(unescape(text))[0]
+    if "tries" in notes:
+        run.tries = Tries(**notes["tries"])
+    if "failure" in notes:
+        run.failure = _parts.load_failure(notes["failure"])
+    if "progress" in notes:
+        run.progress = _parts.load_progress(notes["progress"])
+
+
+@lru_cache(maxsize=256)
+def dump_lease(lease: Lease) -> str:
+    return json.dumps([lease.worker, float(lease.seconds), lease.max_stalls], separators=(",", ":"))
+
+
+@lru_cache(maxsize=256)
+def load_lease(text: str) -> Lease:
+    return Lease(*json.loads(text))
+
+
+def to_run(row: Row, processor: str, terms: Terms, data: bytes = b"", result: bytes | None = None) -> Run:
+    run = Run(
+        unescape(row.job_id),
+        processor,
+        data,
+        terms,
+        STATE_OF[row.stage],
+        FIRST_TRY,
+        row.seq,
+        row.created_at,
+        row.run_at,
+        row.started_at,
+        row.finished_at,
+        result,
+        None,
+        None,
+        None if row.lease is None else load_lease(row.lease),
+    )
+    if row.notes is not None:
+        apply_notes(run, row.notes)
+    return run
