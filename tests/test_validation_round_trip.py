@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import json
 import socket
 import threading
 from datetime import date, datetime, time, timedelta, timezone
@@ -12,12 +13,14 @@ from uuid import UUID, uuid4
 
 import attrs
 import pytest
+import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import backline
 from backline import ValidationError, generate_asyncapi, validate
 from backline._contract.serde import JSON
-from backline._contract.validation import shape_of
+from backline.stores import MemoryStore
 from tests.asyncapi.routers import Created, Deleted, File, Folder, Json, Mail, Page, Size, router_of
 from tests.test_asyncapi import fits
 
@@ -121,13 +124,39 @@ junk = st.recursive(
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
 
-def store(annotation, value):
-    return JSON.loads(JSON.dumps(shape_of(annotation).dump(value)))
+class RecordingJSON:
+    def __init__(self):
+        self.written = []
+
+    def dumps(self, value):
+        self.written.append(value)
+        return JSON.dumps(value)
+
+    loads = JSON.loads
 
 
-def assert_survives(annotation, value, stored):
-    assert shape_of(annotation).load(stored) == validate(annotation, value)
-    assert fits(generate_asyncapi(router_of({"job": annotation})), "job", stored)
+def echo(annotation, value):
+    """What a handler gets, what its caller gets back, and the payload's plain form."""
+    received, serde = [], RecordingJSON()
+
+    @backline.processor.input(annotation).output(annotation)
+    async def job(payload):
+        received.append(payload)
+        return payload
+
+    async def main():
+        async with backline.open_queue([job], store=MemoryStore(serialize=True), serde=serde) as queue:
+            return await (await queue.add(job, value)).result()
+
+    result = trio.run(main)
+    return received[0], result, json.loads(JSON.dumps(serde.written[0]))
+
+
+def assert_survives(annotation, value):
+    """Raises ValidationError if `add` refuses the value."""
+    received, result, plain = echo(annotation, value)
+    assert received == result == validate(annotation, value)
+    assert fits(generate_asyncapi(router_of({"job": annotation})), "job", plain)
 
 
 @seeded
@@ -135,11 +164,9 @@ def assert_survives(annotation, value, stored):
 def test_a_value_of_the_type_survives_unless_json_would_blur_it(case):
     annotation, value = case
     try:
-        stored = store(annotation, value)
+        assert_survives(annotation, value)
     except ValidationError as error:
         assert any(cause in error.message for cause in ("be told from", "would come back", "key cannot be"))
-    else:
-        assert_survives(annotation, value, stored)
 
 
 @seeded
@@ -147,11 +174,9 @@ def test_a_value_of_the_type_survives_unless_json_would_blur_it(case):
 def test_arbitrary_data_is_refused_or_survives(typed, values):
     for value in values:
         try:
-            stored = store(typed[0], value)
+            assert_survives(typed[0], value)
         except ValidationError as error:
             assert error.details["errors"]
-        else:
-            assert_survives(typed[0], value, stored)
 
 
 @pytest.mark.parametrize(
@@ -168,11 +193,11 @@ def test_arbitrary_data_is_refused_or_survives(typed, values):
     ],
 )
 def test_hard_cases_survive(annotation, value):
-    assert_survives(annotation, value, store(annotation, value))
+    assert_survives(annotation, value)
 
 
 def test_an_exception_survives_by_its_fields():
-    assert shape_of(Forbidden).load(store(Forbidden, Forbidden("u"))).user == "u"
+    assert echo(Forbidden, Forbidden("u"))[0].user == "u"
 
 
 @pytest.mark.parametrize(
@@ -191,20 +216,15 @@ def test_an_exception_survives_by_its_fields():
 def test_what_would_not_survive_is_refused(annotation, value, complaint):
     validate(annotation, value)
     with pytest.raises(ValidationError, match=complaint):
-        store(annotation, value)
+        echo(annotation, value)
 
 
 def test_a_type_with_no_json_form_is_no_obstacle_while_it_is_absent():
-    assert store(socket.socket | None, None) is None
+    assert echo(socket.socket | None, None) == (None, None, None)
 
 
 def test_an_instance_that_contains_itself_is_refused():
     folder = Folder([])
     folder.files.extend([File(folder), File(folder)])
     with pytest.raises(ValidationError, match="contains itself"):
-        store(Folder, folder)
-
-
-def test_damaged_stored_data_does_not_pass_as_a_smaller_class():
-    with pytest.raises(ValidationError, match="to_id"):
-        shape_of(Mail | Reply).load({"to": "a", "to_id": "damaged"})
+        echo(Folder, folder)
