@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from datetime import timedelta
 from types import NoneType
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import attrs
 import pytest
+from typing_extensions import TypeAliasType
 
 import backline
 from backline import Batch, Err, Ok, Result, Retention, Retry, Schedule, processor
+
+T = TypeVar("T")
+Fallible = TypeAliasType("Fallible", Result[T, str], type_params=(T,))
 
 
 @attrs.frozen
@@ -204,6 +208,8 @@ def test_partials_objects_and_decorated_functions_are_seen_through(handler, name
         (Ok[int] | str | Err, int | str),
         (Result[None, str], NoneType),
         (Result, Any),
+        (Fallible[int], int),
+        (Fallible, Any),
         (Err[str], Any),
         (NoReturn, Any),
         ("Result[list[Mail], str]", list[Mail]),
@@ -232,6 +238,12 @@ def test_a_batch_has_the_types_of_one_item(takes, returns, expected):
 def test_a_batch_handler_annotated_with_one_payload_is_refused():
     with pytest.raises(TypeError, match="must take a list"):
         _ = processor(annotated(Mail, None), batch=Batch(2)).input_type
+
+
+async def test_a_context_parameter_with_another_name_is_refused():
+    with pytest.raises(TypeError, match="name that parameter `ctx`"):
+        async with backline.open_queue(processor(annotated(backline.Context[int], None))):
+            pass
 
 
 def test_types_local_to_a_function_resolve_after_it_has_returned():

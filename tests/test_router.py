@@ -56,3 +56,43 @@ def test_a_router_cannot_be_changed():
 def test_a_bad_table_is_refused(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+async def test_a_job_runs_under_its_routed_name_however_it_is_added():
+    async with backline.open_queue(Router({"mail": Router({"send": a})})) as queue:
+        jobs = [await queue.add(a), await queue.add("mail.send")]
+        assert [await job.result() for job in jobs] == ["mail.send", "mail.send"]
+        assert (await queue.counts())["mail.send"].success == 2
+        with pytest.raises(backline.UnknownProcessorError, match=r"did you mean 'mail\.send'"):
+            await queue.add("mail.sned")
+        with pytest.raises(backline.UnknownProcessorError):
+            await queue.add(b)
+
+
+async def test_a_router_can_be_registered_on_an_open_queue_once():
+    async with backline.open_queue([a]) as queue:
+        queue.register(Router({"late": [b]}))
+        assert await (await queue.add(b)).result() == "late.b"
+        with pytest.raises(ValueError, match="'a'"):
+            queue.register(named("a"))
+        with pytest.raises(ValueError, match="'b'"):
+            queue.register(b)
+
+
+async def test_a_worker_serves_only_the_named_queues_that_it_is_given(tmp_path):
+    url = f"sqlite:///{tmp_path}/jobs.db"
+    upload = named("upload", backline.processor.queue("uploads"))
+    report = named("report", backline.processor.queue("reports"))
+    async with backline.open_queue([a, upload, report], store=url, queues=["uploads"]) as queue:
+        jobs = [await queue.add(each) for each in (upload, report, a)]
+        await queue.drain()
+        assert [(await job.record()).state for job in jobs] == ["success", "waiting", "waiting"]
+    async with backline.open_queue([a, upload, report], store=url) as queue:
+        assert [await queue.job(job.job_id).result() for job in jobs] == ["upload", "report", "a"]
+
+
+async def test_a_misspelt_queue_is_refused():
+    upload = named("upload", backline.processor.queue("uploads"))
+    with pytest.raises(ValueError, match="did you mean 'uploads'"):
+        async with backline.open_queue([upload], queues=["uplaods"]):
+            pass

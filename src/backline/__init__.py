@@ -37,6 +37,7 @@ from ._model.workers import WorkerInfo
 from ._queue import Queue, open_queue, open_reaper
 from ._services.overview import CronSchedule, QueueOverview
 from ._services.reaper import Reaper, ReaperStatistics
+from ._services.telemetry import MetricsConfig, TelemetryConfig
 from .notify import Issue, NotifyQueue, NotifyStatistics, open_notify_queue
 
 __all__ = [
@@ -59,6 +60,7 @@ __all__ = [
     "JobState",
     "LaggedError",
     "LeaderElection",
+    "MetricsConfig",
     "Middleware",
     "NoPayload",
     "NonRetryableError",
@@ -84,6 +86,7 @@ __all__ = [
     "Serde",
     "Snooze",
     "StoreError",
+    "TelemetryConfig",
     "UnknownProcessorError",
     "ValidationError",
     "WorkerError",

@@ -15,6 +15,7 @@ from typing import Any
 import attrs
 
 from .._model.result import Err, Ok
+from .context import Context
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _LIST_LIKE = (list, Sequence, MutableSequence, Collection, Iterable)
@@ -113,6 +114,11 @@ class HandlerSignature:
         if self.payload is None:
             return Any
         hint = self._resolve(self.payload.annotation, "input")
+        if (typing.get_origin(hint) or hint) is Context:
+            raise TypeError(
+                f"handler {name_of(self.handler)!r} would get the payload in {self.payload.name!r}; "
+                "name that parameter `ctx` to get the Context"
+            )
         return self._item(hint, "take") if batch else hint
 
     def output_type(self, *, batch: bool) -> Any:
@@ -179,8 +185,12 @@ def _enclosing_names(function: Any, wanted: set[str]) -> dict[str, Any]:
 def _members(hint: Any) -> list[Any]:
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         return [member for argument in typing.get_args(hint) for member in _members(argument)]
-    if type(hint).__name__ == "TypeAliasType":
-        return _members(hint.__value__)
+    alias = typing.get_origin(hint) or hint
+    # By name, since typing has the class only from Python 3.12 and typing_extensions has one of its own.
+    if type(alias).__name__ == "TypeAliasType":
+        value, given = alias.__value__, dict(zip(alias.__type_params__, typing.get_args(hint), strict=False))
+        arguments = tuple(given.get(each, Any) for each in getattr(value, "__parameters__", ()))
+        return _members(value[arguments] if arguments else value)
     return [types.NoneType if hint is None else hint]
 
 

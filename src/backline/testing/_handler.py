@@ -1,0 +1,160 @@
+"""One run of a handler, through the same chain and codecs as in a queue."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, TypedDict, TypeVar, Unpack, overload
+
+import attrs
+import trio
+
+from .._contract.chain import CreateContext, build_chain
+from .._contract.codec import Wire
+from .._contract.context import CancelReason, Context
+from .._contract.middleware import AnyMiddleware, flatten
+from .._contract.processor import MISSING, NoPayload, Processor
+from .._contract.router import Router
+from .._contract.serde import JSON
+from .._engine.directory import Directory, Route
+from .._engine.terms import terms_from
+from .._model import options as check
+from .._model.errors import ValidationError
+from .._model.result import Err, Ok
+from .._model.run import Run, Tries
+from .._queue.opening import MAX_PAYLOAD_BYTES
+from .._queue.queue import Queue
+
+P = TypeVar("P")
+R = TypeVar("R")
+
+
+class RunOptions(TypedDict, total=False):
+    """What a queue would have supplied."""
+
+    app: Any
+    create_context: CreateContext
+    middleware: Iterable[AnyMiddleware]
+    serialize: bool
+    headers: Mapping[str, str]
+    job_id: str
+    attempt: int
+    scheduled_at: datetime
+    resource: Any
+    queue: Queue
+    parent_results: Sequence[Any]
+    on_progress: Callable[[float, Any], object]
+
+
+@overload
+async def run_handler(
+    processor: Processor[NoPayload, R], /, **options: Unpack[RunOptions]
+) -> R | Err[Any]: ...
+@overload
+async def run_handler(
+    processor: Processor[P, R], /, data: P | Mapping[str, Any], **options: Unpack[RunOptions]
+) -> R | Err[Any]: ...
+async def run_handler(
+    processor: Processor[Any, Any], /, data: Any = MISSING, **options: Unpack[RunOptions]
+) -> Any:
+    """Run one job through validation, middleware, the handler and the output check, with no retry.
+
+    Returns the result, outside any `Ok`, or the `Err`. Exceptions pass through, and a run that outlasts
+    the processor's timeout raises `TimeoutError`.
+    """
+    check.instance("processor", processor, Processor, "give a function decorated with @backline.processor")
+    for option in options.keys() - RunOptions.__optional_keys__:
+        known = RunOptions.__optional_keys__
+        raise TypeError(f"run_handler has no option {option!r}; {check.suggestion(option, known)}")
+    wire = Wire(JSON, MAX_PAYLOAD_BYTES) if options.get("serialize") else None
+    (route,) = Directory(wire).register(Router(processor))
+    payload = route.payload.load(route.stored(data)) if route.payload.load else route.stored(data)
+    run = _run_of(route, [payload] if processor.batch else payload, options)
+    middleware, _ = flatten(options.get("middleware", ()))
+    chain, _ = build_chain(processor, None, middleware, options.get("create_context"))
+    host = _TestHost(processor, options)
+    ctx = Context(host, run, options.get("app"))
+    with host.scope:
+        value = await chain(run.data, ctx)
+    if host.scope.cancelled_caught or ctx._heeded:
+        raise TimeoutError(f"the run of {processor.name!r} passed its deadline")
+    return _checked(route, _only_item(value) if processor.batch else value)
+
+
+def _run_of(route: Route, payload: Any, options: RunOptions) -> Run:
+    terms = terms_from({"headers": options.get("headers")}, ())
+    if "scheduled_at" in options:
+        terms = attrs.evolve(terms, tick=check.moment("scheduled_at", options["scheduled_at"]))
+    attempt = check.whole("attempt", options.get("attempt", 1), 1)
+    return Run(options.get("job_id", "test-job"), route.name, payload, terms, tries=Tries(attempt, attempt))
+
+
+def _only_item(value: Any) -> Any:
+    match value.value if isinstance(value, Ok) else value:
+        case (None | Err()) as shared:
+            return shared
+        case [item]:
+            return item
+    message = "a batch handler must return None or a list with one result for each payload"
+    raise ValidationError(message, {"errors": [{"path": "", "message": message}]})
+
+
+def _checked(route: Route, value: Any) -> Any:
+    if isinstance(value, Err):
+        return value
+    value = value.value if isinstance(value, Ok) else value
+    return route.result.peek(route.result.store(value)) if route.result.store else value
+
+
+class _TestHost:
+    index = 0
+
+    def __init__(self, processor: Processor[Any, Any], options: RunOptions) -> None:
+        self._processor = processor
+        self._options: Mapping[str, Any] = options
+        self.scope = trio.move_on_after(processor.timeout or math.inf)
+
+    def _given(self, option: str) -> Any:
+        if option not in self._options:
+            raise RuntimeError(f"{self._processor.name!r} uses ctx.{option}; give run_handler {option}=")
+        return self._options[option]
+
+    @property
+    def queue(self) -> Any:
+        return self._given("queue")
+
+    @property
+    def resource(self) -> Any:
+        return self._options.get("resource") if self._processor.resource is None else self._given("resource")
+
+    @resource.setter
+    def resource(self, resource: Any) -> None:
+        self._options = {**self._options, "resource": resource}
+
+    @property
+    def deadline(self) -> float:
+        return self.scope.deadline
+
+    @deadline.setter
+    def deadline(self, deadline: float) -> None:
+        if trio.lowlevel.in_trio_run():
+            self.scope.deadline = deadline
+        else:
+            trio.from_thread.run_sync(setattr, self.scope, "deadline", deadline)
+
+    def cancel_reason(self) -> CancelReason | None:
+        return "timeout" if self.scope.cancel_called else None
+
+    def progressed(self, ctx: Context[Any]) -> None:
+        percent, detail = ctx._take_progress()
+        if report := self._options.get("on_progress"):
+            report(percent, detail)
+
+    async def parent_results(self, run: Run) -> list[Any]:
+        return list(self._options.get("parent_results", ()))
+
+    async def in_thread(self, function: Callable[[Any, Any], Any], payload: Any, ctx: Context[Any]) -> Any:
+        value = await trio.to_thread.run_sync(function, payload, ctx)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return value
