@@ -1,6 +1,7 @@
 """An event-driven, actor-style job framework for trio."""
 
 from . import events, result, stores
+from ._client import Client, ClientJob, connect
 from ._contract.asyncapi import generate_asyncapi
 from ._contract.builder import ProcessorBuilder, processor
 from ._contract.context import Context
@@ -43,6 +44,8 @@ from .notify import Issue, NotifyQueue, NotifyStatistics, open_notify_queue
 __all__ = [
     "Batch",
     "CallNext",
+    "Client",
+    "ClientJob",
     "Context",
     "Counts",
     "CronSchedule",
@@ -91,6 +94,7 @@ __all__ = [
     "ValidationError",
     "WorkerError",
     "WorkerInfo",
+    "connect",
     "events",
     "generate_asyncapi",
     "is_transient",
