@@ -18,7 +18,7 @@ def payload(i: int) -> dict[str, Any]:
     return {"i": i, "to": "user@example.com", "ok": True}
 
 
-async def bare_handler(job: Any) -> int:
+async def bare_handler(job: Any) -> Any:
     return 1
 
 

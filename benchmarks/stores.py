@@ -1,0 +1,24 @@
+"""A fresh store of each kind, removed afterwards."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import quote
+
+from tests.redis_server import RedisServer
+
+
+@contextmanager
+def fresh_store(kind: str) -> Iterator[str | None]:
+    """A value for `store=`. Redis keeps nothing on disk, for Backline and its peers alike."""
+    with tempfile.TemporaryDirectory() as folder:
+        if kind == "redis":
+            with RedisServer(folder) as server:
+                yield server.url
+        else:
+            path = quote(folder)
+            yield {"memory": None, "sqlite": f"sqlite:///{path}/jobs.db", "files": f"file://{path}/spool"}[
+                kind
+            ]
