@@ -11,6 +11,7 @@ import trio
 from trio_util import AsyncValue
 
 import backline
+from backline.stores._url import as_store
 
 #: No test may take longer, so what takes an HOUR to run out cannot be what made one pass.
 PATIENCE = 60
@@ -158,6 +159,20 @@ async def open_fleet(url, folder):
                     member.process.kill()
                     await member.process.wait()
                     await member.process.stdout.aclose()
+
+
+class Outage:
+    """A store for this process that is out of reach while `on` is true."""
+
+    def __init__(self, url):
+        self.on = False
+        self.store = as_store(url)
+        self._exchange, self.store.exchange = self.store.exchange, self.exchange
+
+    def exchange(self, *arguments):
+        if self.on:
+            raise backline.StoreError("out of reach")
+        return self._exchange(*arguments)
 
 
 async def history(queue, job):

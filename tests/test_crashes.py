@@ -118,6 +118,7 @@ async def test_a_job_that_kills_its_process_fails_after_three_stalls_and_the_oth
             await deadly.result()
         assert await history(queue, deadly) == [STALL] * 3
         assert [(await job.wait()).state for job in jobs] == ["success"] * 20
+        assert [STALL, STALL, "success"] in [await history(queue, job) for job in jobs]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)

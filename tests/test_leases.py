@@ -5,7 +5,8 @@ That a job ran only once can be shown only by letting its leases go by, so these
 
 import trio
 
-from tests.fleet import BRIEF, LEASE, STALL, history
+import backline
+from tests.fleet import BRIEF, LEASE, STALL, Audience, Outage, history
 
 
 async def test_long_and_delayed_jobs_run_once_and_a_warning_names_the_one_that_hangs(fleet):
@@ -70,3 +71,23 @@ async def test_a_frozen_workers_handler_is_cancelled_and_its_late_result_refused
         await frozen.terminate()
         assert not frozen.told("succeeded", job=job.job_id)
         assert await history(queue, job) == [STALL, "success"]
+
+
+async def test_a_worker_that_cannot_renew_cancels_its_handler_and_carries_on_afterwards(fleet):
+    outage, heard = Outage(fleet.url), Audience()
+
+    @backline.processor
+    async def work(ctx):
+        if heard.messages:
+            return ctx.attempt
+        outage.on = True
+        try:
+            await trio.sleep_forever()
+        finally:
+            heard.note(ctx.cancel_reason)
+
+    async with backline.open_queue([work], store=outage.store, visibility_timeout=LEASE) as queue:
+        job = await queue.add(work)
+        await heard.until(lambda: heard.messages)
+        outage.on = False
+        assert (heard.messages, await job.result()) == (["lease_lost"], 1)

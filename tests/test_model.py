@@ -226,8 +226,8 @@ class Game:
         match name:
             case "add":
                 stamped = [run for index, run in enumerate(arguments[0]) if index not in answer]
-                # A store that joins consecutive adds may answer with the data of a later merge.
-                answer = {index: (run.run_id, run.state) for index, run in answer.items()}, stamped
+                # A duplicate may already show what a later run of the same exchange did to it.
+                answer = {index: run.job_id for index, run in answer.items()}, stamped
             case "advance":
                 answer = answer.value
             case "claim":

@@ -2,8 +2,8 @@
 
 import trio
 
-from backline import LeaderElection, events
-from tests.fleet import HOUR, LEASE, STALL, Audience, history
+from backline import LeaderElection, events, open_reaper
+from tests.fleet import HOUR, LEASE, STALL, Audience, Outage, history
 
 #: Followers never ask again by themselves within a test, and the lock never runs out.
 SLOW = {"lock_ttl": 2 * HOUR, "renewal_interval": HOUR, "acquire_retry_interval": HOUR}
@@ -109,3 +109,32 @@ async def test_a_leader_keeps_its_lock_by_renewing_and_steps_down_after_a_freeze
         await leader.tells("following")
         await leader.terminate()
         assert (reaper.is_leader, len(leader.told("leading"))) == (True, 1)
+
+
+async def test_a_leader_that_cannot_renew_steps_down_and_leads_again_when_it_can(fleet):
+    outage, heard = Outage(fleet.url), Audience()
+    listeners = dict.fromkeys([events.LeadershipAcquired, events.LeadershipLost], heard.note)
+    async with open_reaper(
+        outage.store, leader_election=LeaderElection(**QUICK), listeners=listeners
+    ) as reaper:
+        await heard.until(lambda: reaper.is_leader)
+        outage.on = True
+        await heard.until(lambda: not reaper.is_leader)
+        outage.on = False
+        await heard.until(lambda: reaper.is_leader)
+        assert (reaper.statistics().leadership_changes, reaper.statistics().errors) == (3, 1)
+
+
+async def test_after_an_outage_workers_get_one_lease_to_come_back(fleet):
+    outage = Outage(fleet.url)
+    async with fleet.open_queue() as queue:
+        job = await queue.add("gated", "never")
+        worker = await fleet.worker("gated", visibility_timeout=LEASE, reaper=False)
+        await worker.tells("start")
+        await worker.freeze()
+        outage.on = True
+        async with open_reaper(outage.store) as reaper, reaper.events(events.Stalled) as stream:
+            await trio.sleep(LEASE)
+            outage.on, back = False, trio.current_time()
+            assert await anext(stream) == events.Stalled(job.job_id)
+            assert trio.current_time() - back >= LEASE

@@ -97,7 +97,7 @@ async def blocking(gate, ctx):
 async def fatal(deadly, ctx):
     """The deadly job takes its process down while every other job is still at work."""
     tell_of(ctx, "start")
-    await trio.sleep(0.1 if deadly else 0.3)
+    await trio.sleep(0.01 if deadly else 0.06)
     if deadly:
         os._exit(70)
 
