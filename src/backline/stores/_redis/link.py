@@ -38,7 +38,7 @@ class Link:
         self._origin = self._key + secrets.token_hex(8).encode()
         self._call = self._head(b"EVALSHA", script().sha)
         self._connection = server.connection()
-        self._replicas = Replicas(replicas, self._command)
+        self._replicas = Replicas(replicas, self._command, server.timeout)
         self._exchanges: dict[str, Exchange] = {}
         self._is_up = False
         with contextlib.ExitStack() as on_failure:
@@ -60,9 +60,9 @@ class Link:
         """Drop a member's receipt, unless that means waiting for a server that is out of reach."""
         if self._exchanges.pop(member_id, None) and self._is_up:
             with contextlib.suppress(StoreError):
-                self.exchange([("leave", (member_id,))], None, confirm=False)
+                self.exchange([("leave", (member_id,))], None)
 
-    def exchange(self, calls: Sequence[Call], ticket: Ticket | None, *, confirm: bool = True) -> list[Any]:
+    def exchange(self, calls: Sequence[Call], ticket: Ticket | None) -> list[Any]:
         if ticket is None:
             member, exchange = None, Exchange(calls, 0)
         else:
@@ -75,7 +75,7 @@ class Link:
             if not self._is_up:
                 self._connect()
             while exchange.open:
-                self._step(exchange, member, confirm)
+                self._step(exchange, member)
         except BaseException as error:
             exchange.in_doubt, self._is_up = True, False
             self._connection.disconnect()
@@ -99,7 +99,7 @@ class Link:
         self._connection.send_command(*arguments)
         return self._connection.read_response()
 
-    def _step(self, exchange: Exchange, member: str | None, confirm: bool = True) -> None:
+    def _step(self, exchange: Exchange, member: str | None) -> None:
         header = (
             self._channel,
             self._origin,
@@ -114,7 +114,7 @@ class Link:
         except redis.exceptions.OutOfMemoryError:
             reply = self._run_script([exchange.pack((*header, True)), *requests], when_full=True)
         replies, wrote, work, jobs, revoked, vacancy = unpack(reply)
-        if wrote and confirm:
+        if wrote:
             self._replicas.confirm()
         exchange.take(replies)
         if work or jobs or vacancy:
@@ -149,5 +149,6 @@ def _check_fitness(name: str, info: dict[str, str]) -> None:
         raise StoreError(f"{name} is version {version}; Backline needs Redis 7 or later, or Valkey")
     if policy.startswith("allkeys"):
         raise StoreError(
-            f"{name} has maxmemory-policy {policy}, which drops jobs when memory is full; set it to noeviction"
+            f"{name} has maxmemory-policy {policy}, which drops jobs when memory is full; "
+            "set it to noeviction"
         )

@@ -1,7 +1,7 @@
 """The port's operations as conversations with the script.
 
 Each is a generator that yields a request, is sent its reply, and returns the port's answer. One that has
-more than a script's worth to do yields again. Runs are stamped only from a reply, so only with what is stored.
+more than a script's worth to do yields again. Runs are stamped only from a reply, so with what is stored.
 """
 
 from __future__ import annotations

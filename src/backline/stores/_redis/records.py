@@ -70,7 +70,7 @@ def shape_of(processor: str, terms: Terms) -> dict[str, Any]:
     if terms is DEFAULT_TERMS:
         return {"processor": processor}
     kept = dump_terms(terms)
-    shape = {"processor": processor, "terms": kept}
+    shape: dict[str, Any] = {"processor": processor, "terms": kept}
     if terms.headers:
         kept["headers"] = to_json(kept["headers"])
     if terms.after:
@@ -111,7 +111,9 @@ def load_runs(exported: Any) -> list[Run]:
         processor, lease, terms, tries, failure, progress, has_parents = read_tail(tail)
         if has_parents:
             after = tuple(texts(unpack(next(parents))))
-            terms = Terms(terms.priority, terms.timeout, terms.headers, after, terms.key, terms.tick, terms.named)
+            terms = Terms(
+                terms.priority, terms.timeout, terms.headers, after, terms.key, terms.tick, terms.named
+            )
         state = STATES[code]
         result = next(results) if state is SUCCESS else False
         runs.append(

@@ -7,6 +7,7 @@ writes stay unanswered for a while, and each try connects anew, which finds a ne
 
 from __future__ import annotations
 
+import math
 import re
 import time
 from collections.abc import Callable
@@ -14,7 +15,6 @@ from typing import Any
 
 import redis
 
-_WAIT_MILLISECONDS = 1000
 # Long enough for Sentinel to name a new primary, and short enough for an `add` to sit it out.
 _PATIENCE = 5.0
 _CENSUS_INTERVAL = 5.0
@@ -41,8 +41,10 @@ def _is_forbidden(error: Exception) -> bool:
 
 
 class Replicas:
-    def __init__(self, required: int | None, command: Callable[..., Any]) -> None:
+    def __init__(self, required: int | None, command: Callable[..., Any], timeout: float) -> None:
         self._required = required
+        # WAIT has to answer well before the socket gives up on it.
+        self._milliseconds = math.ceil(timeout / 3 * 1000)
         self._command = command
         self._server_id: str | None = None
         self._has_one = False
@@ -85,7 +87,7 @@ class Replicas:
         self._silent_since = None
 
     def _wait_for(self, wanted: int) -> None:
-        if (count := self._command("WAIT", wanted, _WAIT_MILLISECONDS)) < wanted:
+        if (count := self._command("WAIT", wanted, self._milliseconds)) < wanted:
             raise TooFewReplicasError(
                 f"{count} of {wanted} replicas confirmed the write; check them, or lower replicas="
             )

@@ -8,15 +8,15 @@ local gathered = {}
 local function write(command, key, first, second)
   local queue = gathered[key]
   if queue then
-    local size = #queue
+    local size = queue.size
     if queue[1] == command and size < MOST_ARGUMENTS then
       queue[size + 1] = first
-      if second then queue[size + 2] = second end
+      if second then queue[size + 2], queue.size = second, size + 2 else queue.size = size + 1 end
       return
     end
     call(unpack(queue))
   end
-  gathered[key] = {command, key, first, second}
+  gathered[key] = {command, key, first, second, size = second and 4 or 3}
   tally.wrote = true
 end
 

@@ -9,8 +9,8 @@ local RECEIPTS_LAST = 86400
 local MOST_NAMES_IN_A_NOTICE = 200
 
 local function drop_receipt(member)
-  write('HDEL', META, 'ticket:' .. member, 'reply:' .. member)
-  write('SREM', PREFIX .. 'members', member)
+  send('HDEL', META, 'ticket:' .. member, 'reply:' .. member)
+  send('SREM', PREFIX .. 'members', member)
 end
 
 function operations.leave(member)
@@ -71,7 +71,7 @@ local wrote = tally.wrote or (member and in_doubt)
 local processors = {}
 for processor in pairs(work) do processors[#processors + 1] = processor end
 local reply = cmsgpack.pack({answers, wrote, processors, changed, revoked, tally.vacancy})
-if wrote then
+if wrote or tally.locked then
   if member then
     if not meta[4] then enrol(member) end
     write('HSET', META, 'ticket:' .. member, pack(TICKET, number, step, now))

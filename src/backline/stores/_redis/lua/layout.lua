@@ -13,7 +13,8 @@
 --   line:P        zset  <place>id of the runs in line, scored by minus their priority
 --   last:P        zset  <place>id of the runs in line that are on their last chance
 --   delayed:P     zset  <seq>id, scored by run_at
---   shelfS:P      zset  ids of the jobs that ended in state S, scored by the order in which they did
+--   success:P     zset  the shelf: ids of the jobs that ended so, scored by the order in which they did;
+--                       likewise failed:P and cancelled:P
 --   leases        zset  <seq>id of each claim and hold, scored by its deadline in microseconds
 --   keys          hash  P|key -> the job that has begun and the one that has not (keys.lua)
 --   holds         hash  <seq>id -> the key that a cancelled run still holds
@@ -42,7 +43,9 @@ local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 
 -- What this call of the script has done so far. `runs` and `bytes` count against its bounds.
-local tally = {seq = 0, place = 0, runs = 0, bytes = 0, wrote = false, full = false, vacancy = false}
+local tally = {
+  seq = 0, place = 0, runs = 0, bytes = 0, full = false, wrote = false, locked = false, vacancy = false,
+}
 -- For the notice: a set of processors and two lists of ids.
 local work, changed, revoked = {}, {}, {}
 local operations = {}

@@ -138,7 +138,8 @@ local function due_in(line)
 end
 
 local function shelf_of(processor, state)
-  return PREFIX .. (state == SUCCESS and 'shelf4:' or state == FAILED and 'shelf5:' or 'shelf6:') .. processor
+  local name = state == SUCCESS and 'success:' or state == FAILED and 'failed:' or 'cancelled:'
+  return PREFIX .. name .. processor
 end
 
 local function put_on_shelf(run, as_oldest)

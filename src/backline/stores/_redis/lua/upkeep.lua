@@ -43,22 +43,24 @@ function operations.reap(limit)
   return {export(runs), doomed}
 end
 
+-- It goes around `write`, because no lock is worth a wait for replicas.
 function operations.lock(name, owner, ttl, note)
   local key, holder = PREFIX .. 'locks', nil
-  local locks = send('HGETALL', key)
+  local locks = call('HGETALL', key)
   for i = 1, #locks, 2 do
     local lock = cmsgpack.unpack(locks[i + 1])
     if lock[3] <= now then
-      write('HDEL', key, locks[i])
+      call('HDEL', key, locks[i])
     elseif locks[i] == name then
       holder = lock[1]
     end
   end
   if holder and holder ~= owner then return {false} end
+  tally.locked = true
   if ttl > 0 then
-    write('HSET', key, name, cmsgpack.pack({owner, note, now + ttl}))
+    call('HSET', key, name, cmsgpack.pack({owner, note, now + ttl}))
   elseif holder then
-    write('HDEL', key, name)
+    call('HDEL', key, name)
     tally.vacancy = true
   end
   return {ttl > 0}
