@@ -68,13 +68,20 @@ class _Loop:
     def __init__(self, opener: Opener) -> None:
         self._pid = os.getpid()
         self._stopping = trio.Event()
+        self._abandoned = False
         opened: SimpleQueue[outcome.Outcome[Queue]] = SimpleQueue()
         # A daemon, so that a client that is never closed does not keep the process from exiting.
         self.thread = threading.Thread(
             target=trio.run, args=(self._main, opener, opened), name="backline client", daemon=True
         )
-        self.thread.start()
-        self._queue = opened.get().unwrap()
+        try:
+            self.thread.start()
+            self._queue = opened.get().unwrap()
+        except BaseException:
+            self._abandoned = True
+            if hasattr(self, "_token"):
+                self.stop()
+            raise
 
     async def _main(self, opener: Opener, opened: SimpleQueue[outcome.Outcome[Queue]]) -> None:
         self._token = trio.lowlevel.current_trio_token()
@@ -82,7 +89,8 @@ class _Loop:
         try:
             async with opener() as queue:
                 opened.put(outcome.Value(queue))
-                await self._stopping.wait()
+                if not self._abandoned:
+                    await self._stopping.wait()
         except BaseException as error:
             if queue is not None:
                 raise
@@ -143,7 +151,7 @@ class _Line:
         with self._lock:
             if self._refusal is not None:
                 raise QueueClosedError(self._refusal)
-            if self._loop is None:
+            if self._loop is None or not self._loop.thread.is_alive():
                 self._loop = _Loop(self._opener)
                 self._stop = weakref.finalize(self, self._loop.stop)
                 self._stop.atexit = False
@@ -256,7 +264,7 @@ class ClientJob(Generic[R_co]):
         return self._line.run(wait)
 
     def __eq__(self, other: object) -> bool:
-        return self._job == _plain(other)
+        return bool(self._job == _plain(other))
 
     def __hash__(self) -> int:
         return hash(self._job)

@@ -1,0 +1,44 @@
+"""The `backline` command. rich is imported only by what draws with it, so that `--help` starts quickly."""
+
+from __future__ import annotations
+
+import io
+import os
+import signal
+import sys
+
+import click
+
+from .._concurrency import is_interrupt
+from . import adding, control, reading, serving
+from .mistakes import describe
+from .terminal import note
+
+
+@click.group(
+    commands=[*serving.COMMANDS, adding.add, *reading.COMMANDS, *control.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="backline", message="backline %(version)s")
+def backline() -> None:
+    """Run workers, add jobs, and see and steer what is in a store.
+
+    Commands use the store given with --store, else $BACKLINE_STORE, else sqlite:///backline.db.
+    """
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(backline.main(prog_name="backline", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
+        if isinstance(error, click.Abort) or is_interrupt(error):
+            sys.exit(128 + signal.SIGINT)
+        if os.environ.get("BACKLINE_TRACEBACK"):
+            raise
+        note(describe(error), label="Error")
+        sys.exit(error.exit_code if isinstance(error, click.ClickException) else 1)

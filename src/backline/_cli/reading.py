@@ -1,0 +1,126 @@
+"""`stats`, `ls` and `show`."""
+
+from __future__ import annotations
+
+import sys
+
+import attrs
+import click
+import trio
+
+from .._model.errors import JobNotFoundError
+from .._model.states import JobState
+from .._queue import Queue
+from .access import Pages, note_misspelling, on_trio, open_store
+from .parameters import duration, json_option, processor_option, state_option, store_option
+from .terminal import as_json, note
+
+
+@click.command()
+@click.option("-w", "--watch", is_flag=True, help="Keep it up to date until Ctrl-C.")
+@click.option("--interval", type=duration, default="1s", show_default=True, help="Between updates.")
+@json_option
+@store_option
+@on_trio
+async def stats(watch: bool, interval: float, in_json: bool, store: str) -> None:
+    """Count each processor's jobs, and list workers and schedules."""
+    if interval <= 0:
+        raise click.UsageError("--interval must be more than 0")
+    async with open_store(store) as queue:
+        if watch and not in_json and sys.stdout.isatty():
+            await _redraw_stats(queue, interval)
+        await _print_stats(queue, in_json)
+        while watch:
+            await trio.sleep(interval)
+            await _print_stats(queue, in_json)
+
+
+async def _print_stats(queue: Queue, in_json: bool) -> None:
+    if in_json:
+        counts = await queue.counts()
+        click.echo(as_json({name: attrs.asdict(counts[name]) for name in sorted(counts)}))
+    else:
+        from . import views
+
+        views.draw(views.overview(await queue.overview()))
+
+
+async def _redraw_stats(queue: Queue, interval: float) -> None:
+    from rich.live import Live
+
+    from . import views
+
+    with Live(console=views.console, auto_refresh=False) as live:
+        while True:
+            live.update(views.joined(views.overview(await queue.overview())), refresh=True)
+            await trio.sleep(interval)
+
+
+@click.command()
+@state_option(JobState, "any")
+@processor_option
+@click.option("-n", "--limit", type=click.IntRange(1), default=20, metavar="N", help="[default: 20]")
+@click.option("--all", "everything", is_flag=True, help="No limit.")
+@click.option("--oldest-first", is_flag=True, help="Start from the other end.")
+@json_option
+@store_option
+@on_trio
+async def ls(
+    states: tuple[str, ...],
+    processor: str | None,
+    limit: int,
+    everything: bool,
+    oldest_first: bool,
+    in_json: bool,
+    store: str,
+) -> None:
+    """List jobs by their latest run, newest first."""
+    async with open_store(store) as queue:
+        await note_misspelling(queue, processor)
+        pages = Pages(queue, states, processor, not oldest_first, None if everything else limit)
+        await (_print_array if in_json else _print_table)(pages)
+        if pages.cut_short:
+            note(f"there are more jobs; see them with --limit or --all")
+
+
+async def _print_array(pages: Pages) -> None:
+    opening = "["
+    async for page in pages:
+        click.echo(opening + ",".join(f"\n{as_json(record.to_dict())}" for record in page), nl=False)
+        opening = ","
+    click.echo("[]" if opening == "[" else "\n]")
+
+
+async def _print_table(pages: Pages) -> None:
+    from . import views
+
+    table = views.JobTable()
+    async for page in pages:
+        views.draw(table.lines(page))
+    if not table.begun:
+        click.echo("No jobs.", err=True)
+
+
+@click.command()
+@click.argument("job")
+@json_option
+@store_option
+@on_trio
+async def show(job: str, in_json: bool, store: str) -> None:
+    """Show a job's payload and every run, with errors and tracebacks.
+
+    JOB is a job id or a run id.
+    """
+    async with open_store(store) as queue:
+        runs = await queue.get_all_by_job_id(job)
+    if not runs:
+        raise JobNotFoundError.of(job)
+    if in_json:
+        click.echo(as_json([run.to_dict() for run in runs], indent=2))
+    else:
+        from . import views
+
+        views.draw(views.job(runs))
+
+
+COMMANDS = [stats, ls, show]

@@ -1,0 +1,215 @@
+"""What the reading commands draw. Data enters only as `Text`, in which rich reads no markup."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+
+import attrs
+from rich.console import Console
+from rich.text import Text
+
+from .._model.printable import printable
+from .._model.record import JobRecord
+from .._model.states import JobState
+from .._services.overview import QueueOverview
+from .terminal import as_json, one_line, span
+
+LONGEST_CELL = 120
+LONGEST_VALUE = 20_000
+_STYLES = {
+    JobState.PENDING: "magenta",
+    JobState.WAITING: "yellow",
+    JobState.RUNNING: "cyan",
+    JobState.SUCCESS: "green",
+    JobState.FAILED: "red",
+    JobState.CANCELLED: "dim",
+}
+
+console = Console(highlight=False)
+
+
+def joined(lines: Iterable[Text]) -> Text:
+    return Text("\n").join(lines)
+
+
+def draw(lines: Iterable[Text]) -> None:
+    console.print(joined(lines), soft_wrap=True)
+
+
+def _cell(text: str, style: str = "") -> Text:
+    return Text(one_line(text), style)
+
+
+def _state(state: JobState) -> Text:
+    return Text(state.value, _STYLES[state])
+
+
+def _relative(moment: datetime, now: datetime) -> str:
+    seconds = (moment - now).total_seconds()
+    if abs(seconds) < 1:
+        return "now"
+    length = span(abs(seconds)).replace(".0 ", " ")
+    return f"in {length}" if seconds > 0 else f"{length} ago"
+
+
+def _moment(moment: datetime, now: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC ({_relative(moment, now)})"
+
+
+class _Table:
+    """Unlike rich's, it takes rows in portions, and never shortens an id that someone will copy."""
+
+    def __init__(self, *titles: str, numbers: Iterable[int] = (), crop_last: bool = False) -> None:
+        self._titles = [Text(title, "bold") for title in titles]
+        self._widths = [0] * len(titles)
+        self._numbers = set(numbers)
+        self._crop_last = crop_last and console.is_terminal
+        self.begun = False
+
+    def add(self, rows: Iterable[Sequence[Text]]) -> list[Text]:
+        rows = [*([] if self.begun else [self._titles]), *rows]
+        self.begun = True
+        for column, cells in enumerate(zip(*rows, strict=True)):
+            widest = max(cell.cell_len for cell in cells)
+            self._widths[column] = max(self._widths[column], min(widest, LONGEST_CELL))
+        return list(map(self._line, rows))
+
+    def _line(self, cells: Sequence[Text]) -> Text:
+        line = Text()
+        for column, cell in enumerate(cells):
+            if self._crop_last and column == len(cells) - 1:
+                cell.truncate(max(console.width - line.cell_len, 10), overflow="ellipsis")
+            gap = " " * (self._widths[column] - cell.cell_len)
+            line.append_text(Text.assemble(*((gap, cell) if column in self._numbers else (cell, gap)), "  "))
+        line.rstrip()
+        return line
+
+
+# stats
+
+
+def overview(seen: QueueOverview) -> Iterator[Text]:
+    yield from _counts(seen) if seen.counts else [Text("No jobs.")]
+    yield Text()
+    yield from _workers(seen) if seen.workers else [Text("No worker is running.", "yellow")]
+    if seen.schedules:
+        yield Text()
+        yield from _Table("SCHEDULE", "PATTERN", "ZONE", "NEXT").add(
+            list(
+                map(_cell, (cron.processor, cron.pattern, cron.timezone, _relative(cron.next_tick, seen.now)))
+            )
+            for cron in seen.schedules
+        )
+
+
+def _counts(seen: QueueOverview) -> list[Text]:
+    def row(name: Text, numbers: Iterable[int]) -> list[Text]:
+        pairs = zip(numbers, JobState, strict=True)
+        return [name, *(Text(f"{number:,}", _STYLES[state] if number else "dim") for number, state in pairs)]
+
+    numbers = {name: attrs.astuple(counts) for name, counts in seen.counts.items()}
+    rows = [
+        row(Text.assemble(_cell(name), (" (paused)" if name in seen.paused else "", "yellow")), counts)
+        for name, counts in numbers.items()
+    ]
+    if len(rows) > 1:
+        rows.append(row(Text("total", "bold"), map(sum, zip(*numbers.values(), strict=True))))
+    return _Table("PROCESSOR", *(state.name for state in JobState), numbers=range(1, 7)).add(rows)
+
+
+def _workers(seen: QueueOverview) -> list[Text]:
+    return _Table("WORKER", "STARTED", "PROCESSORS (CONCURRENCY)", crop_last=True).add(
+        [
+            _cell(f"{worker.host}:{worker.pid}"),
+            _cell(_relative(worker.started_at, seen.now)),
+            _cell(", ".join(f"{name} ({slots})" for name, slots in worker.processors.items())),
+        ]
+        for worker in seen.workers
+    )
+
+
+# ls
+
+
+class JobTable(_Table):
+    def __init__(self) -> None:
+        super().__init__("JOB", "PROCESSOR", "STATE", "TRY", "WHEN", "DETAIL", numbers=[3], crop_last=True)
+
+    def lines(self, records: Iterable[JobRecord]) -> list[Text]:
+        now = datetime.now(UTC)
+        return self.add(
+            [
+                _cell(record.job_id),
+                _cell(record.processor_name),
+                _state(record.state),
+                _cell(str(record.attempt)),
+                _cell(_relative(record.finished_at or record.started_at or record.run_at, now)),
+                _detail(record),
+            ]
+            for record in records
+        )
+
+
+def _detail(record: JobRecord) -> Text:
+    text = record.error_message or as_json(record.job_data, escape=False)
+    if record.state is JobState.RUNNING and record.progress is not None:
+        text = f"{record.progress:.0f}% {text}"
+    cell = _cell(text[: LONGEST_CELL + 1], "red" if record.error_message else "dim")
+    cell.truncate(LONGEST_CELL, overflow="ellipsis")
+    return cell
+
+
+# show
+
+
+def job(runs: Sequence[JobRecord]) -> Iterator[Text]:
+    latest, now = runs[-1], datetime.now(UTC)
+    yield Text.assemble(("Job ", "bold"), _cell(latest.job_id, "bold"), "  ", _state(latest.state))
+    yield _field("Processor", one_line(latest.processor_name))
+    yield _field("Added", _moment(runs[0].created_at, now))
+    if latest.priority:
+        yield _field("Priority", str(latest.priority))
+    if latest.headers:
+        yield _field("Headers", _value(latest.headers))
+    yield _field("Payload", _value(latest.job_data))
+    for number, run in enumerate(runs, 1):
+        yield Text()
+        yield Text.assemble((f"Run {number}", "bold"), "  ", _state(run.state), f"  attempt {run.attempt}")
+        yield from _run(run, now)
+
+
+def _run(run: JobRecord, now: datetime) -> Iterator[Text]:
+    if run.state is JobState.WAITING:
+        yield _field("Due", _moment(run.run_at, now))
+    if run.started_at:
+        yield _field("Started", _moment(run.started_at, now))
+    if run.started_at and run.finished_at:
+        yield _field("Took", span((run.finished_at - run.started_at).total_seconds()))
+    elif run.finished_at:
+        yield _field("Ended", _moment(run.finished_at, now))
+    if run.progress is not None:
+        detail = "" if run.progress_detail is None else f"  {_value(run.progress_detail)}"
+        yield _field("Progress", f"{run.progress:.0f}%{detail}")
+    if run.state is JobState.SUCCESS:
+        yield _field("Result", _value(run.result))
+    if run.error_code:
+        yield _field("Error", f"{run.error_message}", "red")
+        yield _field("Code", run.error_code.value)
+    if run.error_details is not None:
+        yield _field("Details", _value(run.error_details))
+    if run.traceback:
+        yield _field("Traceback", run.traceback.rstrip())
+
+
+def _value(value: object) -> str:
+    compact = as_json(value, escape=False)
+    return as_json(value, indent=2, escape=False) if 66 < len(compact) < LONGEST_VALUE else compact
+
+
+def _field(name: str, text: str, style: str = "") -> Text:
+    if (extra := len(text) - LONGEST_VALUE) > 0:
+        half = LONGEST_VALUE // 2
+        text = f"{text[:half]}\n... {extra:,} characters left out; --json has them all ...\n{text[-half:]}"
+    label = f"  {name:<11}"
+    return Text.assemble((label, "dim"), (printable(text).replace("\n", "\n" + " " * len(label)), style))

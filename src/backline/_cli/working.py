@@ -1,0 +1,122 @@
+"""A worker's life: its block, its log, its signals and the progress of a drain."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Callable, Collection
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any, TypeAlias
+
+import click
+import trio
+
+from .. import events
+from .._concurrency import open_plain_nursery
+from .._model.errors import QueueClosedError, StoreError
+from .._queue import Queue, open_queue
+from .loading import is_function, router_in
+from .logs import log
+from .terminal import counted, progress_bar, span
+
+Block: TypeAlias = AbstractAsyncContextManager[Queue]
+_REDRAW_SECONDS = 0.1
+
+
+def block_for(found: Any, target: str, store: str, options: dict[str, Any]) -> Block:
+    if not is_function(found):
+        return open_queue(router_in(found, target), store=store, **options)
+    wanted = "give a router, a list of processors, or a function of the store that returns open_queue(...)"
+    _check_call(found, store, {}, f"{target} does not take the store; {wanted}")
+    keywords = " and ".join(f"{name}=" for name in options)
+    _check_call(found, store, options, f"{target} must take {keywords} and pass it to open_queue")
+    if inspect.iscoroutinefunction(found):
+        raise click.ClickException(f"{target} is an async function; {wanted}")
+    if not isinstance(block := found(store, **options), AbstractAsyncContextManager):
+        raise click.ClickException(f"{target} returned {type(block).__name__}; {wanted}")
+    return block
+
+
+def _check_call(function: Callable[..., Any], store: str, options: dict[str, Any], complaint: str) -> None:
+    try:
+        inspect.signature(function).bind(store, **options)
+    except TypeError:
+        raise click.ClickException(complaint) from None
+
+
+class Shift:
+    """One stretch of work, from opening the block to leaving it."""
+
+    def __init__(self, drain: bool) -> None:
+        self._drain = drain
+        self._succeeded = self._failed = 0
+        self._signalled = trio.Event()
+        # A line for each job would race past the progress bar.
+        self._success_level = logging.DEBUG if drain and sys.stderr.isatty() else logging.INFO
+
+    async def work(self, block: Block) -> None:
+        began = trio.current_time()
+        # Outside the block, because leaving that is what drains it, with cron stopped.
+        async with open_plain_nursery() as nursery, block as queue:
+            if not isinstance(queue, Queue):
+                raise click.ClickException("the function's block must give the queue that open_queue gave")
+            queue.on(events.Succeeded, self._note_success)
+            queue.on(events.Failed, self._note_failure)
+            await nursery.start(self._serve, queue)
+            queue.start()
+            served = _announce(queue)
+            if self._drain:
+                nursery.start_soon(_show_progress, queue, served)
+            else:
+                await self._signalled.wait()
+        log.info(
+            "worker stopped after %s: %s succeeded, %s failed",
+            span(trio.current_time() - began),
+            counted(self._succeeded),
+            f"{self._failed:,}",
+        )
+        if self._drain and self._signalled.is_set():
+            raise click.ClickException("a signal stopped the worker before the backlog was worked off")
+
+    async def _serve(self, queue: Queue, task_status: trio.TaskStatus[None]) -> None:
+        # No other task runs between these two lines, so the worker is announced only once it hears signals.
+        task_status.started()
+        await queue.serve()
+        grace = queue._worker.settings.grace
+        log.info("stopping; running jobs have %g s to end, or until a second signal", grace)
+        self._signalled.set()
+
+    def _note_success(self, event: events.Succeeded) -> None:
+        self._succeeded += 1
+        run = event.record
+        if log.isEnabledFor(self._success_level) and run.started_at and run.finished_at:
+            took = span((run.finished_at - run.started_at).total_seconds())
+            log.log(self._success_level, "job %r of %r succeeded in %s", run.job_id, run.processor_name, took)
+
+    def _note_failure(self, event: events.Failed) -> None:
+        self._failed += event.rescheduled is None
+
+
+def _announce(queue: Queue) -> Collection[str]:
+    dispatcher = queue._worker.dispatcher
+    names = list(dispatcher.lanes)
+    log.info(
+        "worker %d started on %r for %s", os.getpid(), dispatcher.link.store, ", ".join(names) or "nothing"
+    )
+    return names
+
+
+async def _show_progress(queue: Queue, served: Collection[str]) -> None:
+    if not sys.stderr.isatty():
+        return
+    before = None
+    with progress_bar("Draining") as show, suppress(QueueClosedError):
+        while True:
+            with suppress(StoreError):
+                counts = [counts for name, counts in (await queue.counts()).items() if name in served]
+                ended = sum(count.success + count.failed + count.cancelled for count in counts)
+                before = ended if before is None else min(before, ended)
+                show(ended - before, ended - before + sum(count.waiting + count.running for count in counts))
+            await trio.sleep(_REDRAW_SECONDS)
