@@ -1,0 +1,67 @@
+"""The way from a request, on asyncio or trio, to the store."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import anyio
+import anyio.to_thread
+
+from .._client import Client, connect
+from .._model import options
+from .._model.errors import InvalidTransitionError, JobNotFoundError, QueueClosedError, StoreError
+from ..stores import Store
+from ..stores._url import as_store
+from ._problem import Problem
+
+T = TypeVar("T")
+
+# A person at a browser gives up sooner than a queue does.
+PATIENCE = 4.0
+_THREADS = 8
+_OUTAGE = "The store is out of reach"
+
+
+class Source:
+    """Connects at the first request, since an app that is mounted is never told of the server's start."""
+
+    def __init__(self, store: Store | Client | str) -> None:
+        if store is None:
+            raise TypeError(options.complaint("store", store, "give the store that the workers use"))
+        self._given = store if isinstance(store, Client) else as_store(store, create=False)
+        self._client: Client | None = None
+        self._lock = threading.Lock()
+        # Its own, so that an outage cannot use up the threads of the app that it is mounted in.
+        self._threads = anyio.CapacityLimiter(_THREADS)
+
+    def client(self) -> Client:
+        if isinstance(self._given, Client):
+            return self._given
+        with self._lock:
+            if self._client is None:
+                self._client = connect(self._given)
+            return self._client
+
+    def close(self) -> None:
+        with self._lock:
+            client, self._client = self._client, None
+        if client is not None:
+            client.close()
+
+    async def run(self, work: Callable[[Client], T]) -> T:
+        try:
+            with anyio.move_on_after(PATIENCE):
+                return await anyio.to_thread.run_sync(
+                    lambda: work(self.client()), abandon_on_cancel=True, limiter=self._threads
+                )
+        except JobNotFoundError as error:
+            raise Problem(404, "No such job", error.message) from None
+        except InvalidTransitionError as error:
+            raise Problem(409, "Nothing was changed", error.message) from None
+        except (StoreError, QueueClosedError) as error:
+            raise Problem(503, _OUTAGE, error.message) from None
+        raise Problem(
+            503, _OUTAGE, "It did not answer in time. A change that you asked for may still be made."
+        )
