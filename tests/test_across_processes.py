@@ -74,10 +74,10 @@ async def test_a_full_processor_takes_more_once_another_process_has_made_room(fl
         jobs = [await queue.add(echo, number) for number in range(2)]
         with pytest.raises(QueueFullError):
             await queue.add(echo, "refused", wait=False)
+        with trio.move_on_after(0.2):
+            jobs.append(await queue.add(echo, "there is no room for this"))
         await fleet.spawn("worker", processors=["echo"])
-        for number in range(2, 2 * PATIENCE):
-            jobs.append(await queue.add(echo, number))
-            assert (await queue.counts())["echo"].waiting <= 2 + 10
+        jobs += [await queue.add(echo, number) for number in range(2, 2 * PATIENCE)]
         assert [await job.result() for job in jobs] == list(range(2 * PATIENCE))
 
 

@@ -27,11 +27,13 @@ async def test_long_and_delayed_jobs_run_once_and_a_warning_names_the_one_that_h
 
 
 async def test_a_loop_blocked_for_three_leases_gives_one_run_and_a_warning(fleet):
-    async with fleet.open_queue() as queue, fleet.open_reaper(leader_election=None):
+    async with fleet.open_queue() as queue:
         job = await queue.add("blocking", "gate")
         worker = await fleet.worker("blocking", visibility_timeout=LEASE)
         await worker.tells("start")
-        await trio.sleep(3 * LEASE)
+        # The worker's own reaper is blocked too. This one finds the claim at once, and watches it.
+        async with fleet.open_reaper():
+            await trio.sleep(3 * LEASE)
         fleet.open_gate("gate")
         assert await job.result() == worker.pid
         assert await history(queue, job) == ["success"]

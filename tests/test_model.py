@@ -15,8 +15,7 @@ from contextlib import ExitStack, closing
 import attrs
 import pytest
 
-from backline import WorkerError
-from backline._model.states import Counts, JobState
+from backline import Counts, JobState, WorkerError
 from backline.stores import Failure, Lease, ProgressMark, Query, Run
 from backline.stores._memory.detached import DetachedMemoryStore
 from backline.stores._parts import dump_terms
