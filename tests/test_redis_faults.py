@@ -12,7 +12,7 @@ import trio
 
 import backline
 from backline import JobState, StoreError
-from backline.stores import RedisStore, Ticket
+from backline.stores import RedisStore, Run, Terms, Ticket
 from tests.redis_proxy import Proxy
 from tests.redis_server import RedisServer, require_redis
 from tests.redis_tools import LEASE, client_of, double, opened, runs, wait_until, work_through
@@ -51,7 +51,7 @@ async def test_an_idle_worker_runs_a_job_whose_wake_up_was_lost_in_a_restart(tmp
             server.kill()
             server.start()
             with opened(server.url) as store:
-                store.add([backline.stores.Run("late", "double", b"21")], {})
+                store.add([Run("late", "double", b"21")], {})
             assert await queue.job("late").result() == 42
 
 
@@ -206,6 +206,25 @@ async def test_a_corrupt_payload_fails_its_job_alone_and_is_kept(server):
             assert (await broken.wait()).error_code == "VALIDATION_ERROR"
             assert len(await queue.find()) == 3
         assert client.hget("{backline}:payloads", broken.job_id) == b'{"\xff\x00'
+
+
+def test_a_damaged_record_fails_only_the_calls_that_meet_it(server):
+    with opened(server.url) as store, client_of(server) as client:
+        store.add(runs(1), {})
+        client.hset("{backline}:runs", "j0", "overwritten")
+        calls = [("add", (runs(1, name="new"), {})), ("get", (["j0"],)), ("get", (["new0"],))]
+        added, damaged, [found] = store.exchange(calls, Ticket("me", 1))
+        assert (added, found.job_id) == ({}, "new0")
+        assert isinstance(damaged, StoreError)
+        assert "nothing else writes under the store's prefix" in str(damaged)
+
+
+def test_a_parent_that_merges_into_another_job_is_unknown_and_nothing_is_added(server):
+    keyed = [Run(name, "p", b"1", Terms(key="k")) for name in ("first", "merged")]
+    with opened(server.url) as store:
+        with pytest.raises(backline.JobNotFoundError, match="merged"):
+            store.add([*keyed, Run("child", "p", b"1", Terms(after=("merged",)))], {})
+        assert store.overview().counts == {}
 
 
 @pytest.fixture

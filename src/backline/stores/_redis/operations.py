@@ -41,6 +41,11 @@ def error_for(refusal: dict[bytes, Any]) -> Exception:
                 "Redis is out of memory, so nothing was added; raise its maxmemory, or free some with "
                 "purge() or a shorter retention="
             )
+        case b"damaged":
+            return StoreError(
+                f"Redis could not finish the call ({refusal[b'reason'].decode(errors='replace')}); "
+                "check that nothing else writes under the store's prefix"
+            )
         case reason:
             return _INVALID_TRANSITIONS[reason](load_runs(refusal[b"run"])[0])
 

@@ -61,7 +61,9 @@ while offset ~= -1 and not is_spent() do
   local request
   offset, request = cmsgpack.unpack_one(ARGV[1], offset)
   if not operations[request[1]] then define_the_rest() end
-  answers[#answers + 1] = operations[request[1]](unpack(request, 2))
+  -- Redis undoes nothing, so a call that meets damaged data must not keep the others from being saved.
+  local went_well, answer = pcall(operations[request[1]], unpack(request, 2))
+  answers[#answers + 1] = went_well and answer or {refused = 'damaged', reason = tostring(answer)}
 end
 save()
 save_lines()

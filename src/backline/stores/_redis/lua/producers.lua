@@ -16,7 +16,7 @@ local function duplicate_of(id, shape)
 end
 
 local function check_admission(ids, shape_numbers, shapes, limits)
-  local earlier = {}
+  local earlier, keys_taken = {}, {}
   for i = 1, #ids do
     local shape = shapes[shape_numbers[i]]
     local limit = limits[shape.processor]
@@ -29,7 +29,10 @@ local function check_admission(ids, shape_numbers, shapes, limits)
         return {refused = 'queue_full', processor = shape.processor, limit = limit}
       end
     end
-    earlier[ids[i]] = true
+    -- A job that merges into another is never stored under its own id, so it cannot be a parent.
+    local key = shape.terms and shape.terms.key and key_of(shape.processor, shape.terms.key)
+    if not (key and (key.next or keys_taken[key])) then earlier[ids[i]] = true end
+    if key then keys_taken[key] = true end
   end
 end
 
