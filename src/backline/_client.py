@@ -153,8 +153,8 @@ class _Line:
                 raise QueueClosedError(self._refusal)
             if self._loop is None or not self._loop.thread.is_alive():
                 self._loop = _Loop(self._opener)
-                self._stop = weakref.finalize(self, self._loop.stop)
-                self._stop.atexit = False
+                self._if_forgotten = weakref.finalize(self, self._loop.stop)
+                self._if_forgotten.atexit = False
             return self._loop
 
     def run(self, action: Action[R]) -> R:
@@ -169,7 +169,8 @@ class _Line:
 
     def _hang_up(self) -> None:
         if (loop := self._loop) is not None:
-            self._stop()
+            self._if_forgotten.detach()
+            loop.stop()
             loop.thread.join(_CLOSING_SECONDS)
             self._loop = None
 

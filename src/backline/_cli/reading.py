@@ -80,7 +80,7 @@ async def ls(
         pages = Pages(queue, states, processor, not oldest_first, None if everything else limit)
         await (_print_array if in_json else _print_table)(pages)
         if pages.cut_short:
-            note(f"there are more jobs; see them with --limit or --all")
+            note("there are more jobs; see them with --limit or --all")
 
 
 async def _print_array(pages: Pages) -> None:

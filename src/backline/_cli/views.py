@@ -46,8 +46,8 @@ def _state(state: JobState) -> Text:
 
 
 def _relative(moment: datetime, now: datetime) -> str:
-    seconds = (moment - now).total_seconds()
-    if abs(seconds) < 1:
+    seconds = int((moment - now).total_seconds())
+    if not seconds:
         return "now"
     length = span(abs(seconds)).replace(".0 ", " ")
     return f"in {length}" if seconds > 0 else f"{length} ago"
@@ -199,7 +199,8 @@ def _run(run: JobRecord, now: datetime) -> Iterator[Text]:
     if run.error_details is not None:
         yield _field("Details", _value(run.error_details))
     if run.traceback:
-        yield _field("Traceback", run.traceback.rstrip())
+        yield Text()
+        yield _block(Text("    "), run.traceback.rstrip())
 
 
 def _value(value: object) -> str:
@@ -208,8 +209,11 @@ def _value(value: object) -> str:
 
 
 def _field(name: str, text: str, style: str = "") -> Text:
+    return _block(Text(f"  {name:<11}", "dim"), text, style)
+
+
+def _block(label: Text, text: str, style: str = "") -> Text:
     if (extra := len(text) - LONGEST_VALUE) > 0:
         half = LONGEST_VALUE // 2
         text = f"{text[:half]}\n... {extra:,} characters left out; --json has them all ...\n{text[-half:]}"
-    label = f"  {name:<11}"
-    return Text.assemble((label, "dim"), (printable(text).replace("\n", "\n" + " " * len(label)), style))
+    return Text.assemble(label, (printable(text).replace("\n", "\n" + " " * len(label)), style))
