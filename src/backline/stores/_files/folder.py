@@ -193,25 +193,30 @@ class Folder:
         with suppress(FileNotFoundError):
             os.unlink(path)
 
-    def refile(self, name: str, content: bytes, sources: Collection[str], place: str | None) -> None:
-        """Give a job's file this content and move it to `place`, or delete it. It is in one of `sources`.
+    def refile(self, name: str, content: bytes, sources: Collection[str], place: str) -> None:
+        """Give a job's file, which may be in any of `sources`, this content and move it to `place`.
 
         It is rewritten before it moves, so that what arrives in a folder is already up to date.
         """
-        paths = [self.path(source, name) for source in sources]
-        if len(paths) > 1:
-            paths = list(filter(os.path.lexists, paths))
-        if place is not None:
-            target = self.path(place, name)
-            current = paths.pop() if paths else target
-            for duplicate in paths:
-                self.remove(duplicate)
-            self.replace(current, content)
-            if current != target:
-                os.rename(current, target)
-        else:
-            for path in paths:
-                self.remove(path)
+        if len(sources) > 1:
+            sources = [source for source in sources if os.path.lexists(self.path(source, name))]
+        current, *duplicates = sources or (place,)
+        self.unfile(name, duplicates)
+        self.replace(self.path(current, name), content)
+        if current != place:
+            os.rename(self.path(current, name), self.path(place, name))
+
+    def unfile(self, name: str, sources: Collection[str]) -> None:
+        for source in sources:
+            self.remove(self.path(source, name))
+
+    def move_claimed(self, name: str) -> bool:
+        """False if somebody has removed the file."""
+        try:
+            os.rename(self.path("pending", name), self.path("processing", name))
+        except FileNotFoundError:
+            return False
+        return True
 
     def sync_folders(self, *names: str) -> None:
         for name in names:

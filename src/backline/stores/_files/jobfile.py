@@ -98,15 +98,16 @@ def render(runs: Sequence[Run]) -> bytes:
 
 
 def _describe(run: Run) -> dict[str, Any]:
+    """A claim changes none of this, so that it only has to move the file."""
+    ended = run.finished_at is not None
     fields = {
-        "state": run.state,
+        "state": run.state if ended else None,
         "run": run.tries.number,
         "attempt": run.tries.attempt,
         "created_at": _moment(run.created_at),
         "run_at": _moment(run.run_at),
-        "started_at": _moment(run.started_at),
+        "started_at": _moment(run.started_at) if ended else None,
         "finished_at": _moment(run.finished_at),
-        "worker": run.lease and run.lease.worker,
         "progress": run.progress and dump_progress(run.progress),
         "error": run.failure and dump_failure(run.failure),
     }

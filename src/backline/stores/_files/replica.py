@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,7 @@ class Change:
     calls: list[bytes] = attrs.Factory(list)
     #: Jobs whose file is out of date, with repeats.
     touched: list[str] = attrs.Factory(list)
+    claimed: list[str] = attrs.Factory(list)
     notices: list[Notice] = attrs.Factory(list)
     #: The caller's runs and what to stamp them with, which must wait for the commit.
     stamps: list[tuple[Run, Run]] = attrs.Factory(list)
@@ -187,6 +189,7 @@ class Replica(DetachedMemoryStore):
             size += sum(size_of(run.data) for run in claimed.runs)
             if len(runs) >= limit or claimed.due_in != 0 or size >= _LARGEST_CLAIM:
                 break
+        self._change.claimed += (run.job_id for run in runs)
         # Delayed runs that have come due take their place in line even if none is claimed.
         if runs or delayed != (line and line.count_delayed()):
             call = calls.dump_call("claim", (processor, len(runs), lease, last_chance))
@@ -255,17 +258,21 @@ class Replica(DetachedMemoryStore):
             if (run := self._ledger.jobs.get(job_id)) is not None:
                 self._places[job_id] = FOLDER_OF[run.state]
             self._dirty.add(job_id)
-            self.unfiled.setdefault(job_id, () if source is None else (source,))
+            self.unfiled[job_id] = PLACES if job_id in self.unfiled else () if source is None else (source,)
 
     # Files
 
     def file_jobs(self) -> None:
         """Bring the files up to date. Deletions go first, since the rest may need the space."""
+        touches = Counter(self._change.touched)
+        only_claimed = {job_id for job_id in self._change.claimed if touches[job_id] == 1}
         for job_id in sorted(self.unfiled, key=self._places.__contains__):
             sources, self.unfiled[job_id] = self.unfiled[job_id], PLACES
-            place = self._places.get(job_id)
-            content = b"" if place is None else jobfile.render(self._runs_of(job_id))
-            self._folder.refile(jobfile.name_of(job_id), content, sources, place)
+            name, place = jobfile.name_of(job_id), self._places.get(job_id)
+            if place is None:
+                self._folder.unfile(name, sources)
+            elif not (job_id in only_claimed and sources == ("pending",) and self._folder.move_claimed(name)):
+                self._folder.refile(name, jobfile.render(self._runs_of(job_id)), sources, place)
             del self.unfiled[job_id]
         # An emptied dict stays as slow to walk as it was at its largest.
         self.unfiled = {}
