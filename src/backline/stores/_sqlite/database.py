@@ -9,10 +9,12 @@ import stat
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache, lru_cache, reduce
 from importlib.resources import files
 from itertools import accumulate
+from operator import iadd
 from pathlib import Path
 from typing import Any, Final, NoReturn, TypeVar
 
@@ -31,6 +33,8 @@ _WORKING_PATIENCE = 2.0
 # SQLite takes 512 bytes, and needs eight of them for the suffix of its journal.
 _LONGEST_PATH = 503
 _ROWS_AT_ONCE = 10_000
+# apsw keeps no prepared statement of more than 16 KiB.
+_ROWS_BOUND_AT_ONCE = 256
 _BYTES_AT_ONCE = 32 * 2**20
 
 _NOT_OURS = "it is not a Backline database; give the path of one, or of a file that does not exist yet"
@@ -85,15 +89,30 @@ def _refusal(path: Path, why: str) -> StoreError:
     return StoreError(f"cannot use the SQLite store {str(path)!r}: {why}")
 
 
-def portions(items: Sequence[T], sizes: Sequence[int] = ()) -> Iterator[Sequence[T]]:
+def portions(items: Sequence[T], sizes: Sequence[int] = (), most: int = _ROWS_AT_ONCE) -> list[Sequence[T]]:
     """Slices that are small enough for one statement, in number and in the sum of their `sizes`."""
-    start = 0
+    if len(items) == 1:
+        return [items]
+    slices, start = [], 0
     while start < len(items):
-        end = start + _ROWS_AT_ONCE
-        if sum(sizes[start:end]) > _BYTES_AT_ONCE:
+        end = start + most
+        if sizes and sum(sizes[start:end]) > _BYTES_AT_ONCE:
             end = start + max(1, sum(total <= _BYTES_AT_ONCE for total in accumulate(sizes[start:end])))
-        yield items[start:end]
+        slices.append(items[start:end])
         start = end
+    return slices
+
+
+@cache
+def _with_places(name: str, width: int, places: int) -> str:
+    return _SQL[name].replace("$ROWS", ",".join([f"({','.join('?' * width)})"] * places))
+
+
+@lru_cache(maxsize=256)
+def _with_rows(name: str, width: int, count: int) -> tuple[str, tuple[None, ...]]:
+    """The statement, and the parameters that pad `count` rows to the next power of two."""
+    places = 1 << (count - 1).bit_length()
+    return _with_places(name, width, places), (None,) * (width * (places - count))
 
 
 class _Patience:
@@ -171,7 +190,7 @@ class Database:
             with suppress(FileExistsError):
                 os.close(os.open(self.file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
             flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI
-            return apsw.Connection(self.file.as_uri(), flags=flags)
+            return apsw.Connection(self.file.as_uri(), flags=flags, statementcachesize=200)
 
     def _prepare(self, create: bool) -> None:
         if self._connection.readonly("main"):
@@ -252,31 +271,36 @@ class Database:
             found += self.read(name, shape, to_json(portion))
         return found
 
-    def write_each(self, name: str, items: Sequence[Any], *arguments: Any) -> None:
-        for portion in portions(items):
-            self.run(name, to_json(portion), *arguments)
+    def delete_each(self, name: str, keys: Sequence[str]) -> None:
+        for portion in portions(keys):
+            self.run(name, to_json(portion))
 
-    def read_bytes(self, name: str, ids: Sequence[int], sizes: Sequence[int]) -> dict[int, bytes]:
+    def write_rows(
+        self,
+        name: str,
+        items: Sequence[Any],
+        *arguments: Any,
+        columns: Callable[[Any], tuple[Any, ...]] = tuple,
+        sizes: Sequence[int] = (),
+    ) -> None:
+        """Bind each item's `columns` as `$ROWS`, and then the arguments."""
+        for portion in portions(items, sizes, _ROWS_BOUND_AT_ONCE):
+            values: list[Any] = reduce(iadd, map(columns, portion), [])
+            statement, padding = _with_rows(name, len(values) // len(portion), len(portion))
+            values += padding
+            values += arguments
+            self._cursor.execute(statement, values)
+
+    def read_bytes(self, name: str, sizes: dict[int, int]) -> dict[int, bytes]:
+        """The blobs with these ids, given a bound on the size of each."""
         found: dict[int, bytes] = {}
-        for portion in portions(ids, sizes):
+        for portion in portions(list(sizes), list(sizes.values())):
             keys, lengths, joined = self.run(name, to_json(portion))
             joined, start = joined or b"", 0
             for key, end in zip(NUMBERS.decode(keys), accumulate(NUMBERS.decode(lengths)), strict=True):
                 found[key] = joined[start:end]
                 start = end
         return found
-
-    def write_bytes(
-        self, name: str, blobs: Sequence[bytes], columns: Sequence[Sequence[int | None]], *arguments: Any
-    ) -> None:
-        """The statement gets items of a start, a length and the `columns`, and the blobs joined."""
-        sizes = list(map(len, blobs))
-        for portion in portions(range(len(blobs)), sizes):
-            part = slice(portion[0], portion[-1] + 1)
-            lengths = sizes[part]
-            items = zip(accumulate(lengths, initial=1), lengths, *[c[part] for c in columns], strict=False)
-            # The spare byte is there because any part of an empty blob is NULL.
-            self.run(name, to_json(list(items)), b"".join([*blobs[part], b"."]), *arguments)
 
 
 NUMBERS: Final = msgspec.json.Decoder(list[int])

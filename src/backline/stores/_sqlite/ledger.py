@@ -1,4 +1,4 @@
-"""What follows from each change to a job, within one transaction.
+"""What follows from each change to a job.
 
 The rules are the memory store's, applied to rows. Job ids here are escaped, as they are stored.
 """
@@ -26,6 +26,7 @@ from .rows import (
     Row,
     dump_notes,
     unescape,
+    unescape_all,
 )
 from .tables import Tables
 from .ties import Graph, Key, Keys
@@ -44,16 +45,15 @@ class Ledger:
         self.vacancy = False
 
     def commit(self) -> Notice | None:
-        self.graph.reshelve_spared()
-        self.graph.save()
-        self.keys.save()
+        self.graph.finish()
+        self.keys.finish()
         self.tables.commit()
-        work = self.work | self.filled
-        if not (work or self.changed or self.vacancy):
+        if not (self.changed or self.work or self.filled or self.vacancy):
             return None
-        return Notice(
-            work, list(map(unescape, self.changed)), list(map(unescape, self.revoked)), self.vacancy
-        )
+        revoked = unescape_all(self.revoked)
+        notice = Notice(self.work | self.filled, unescape_all(self.changed), revoked, self.vacancy)
+        self.work, self.filled, self.changed, self.revoked, self.vacancy = set(), set(), [], [], False
+        return notice
 
     def _tries_of(self, row: Row) -> Tries:
         return FIRST_TRY if row.notes is None else self.tables.outline(row).tries

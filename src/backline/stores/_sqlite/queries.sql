@@ -1,12 +1,16 @@
 -- Every step of a statement gives up the GIL, and a busy event loop may keep it for milliseconds. So each
--- statement takes a whole batch as one JSON array, with any bytes joined in one blob, and answers likewise.
+-- statement takes a whole batch, as a JSON array or as $ROWS, and answers with one row of JSON.
+-- $ROWS is a VALUES list of parameters, padded with rows of NULL so that few lengths need preparing.
 -- CROSS JOIN and INDEXED BY fix the plans. OR FAIL spares a statement journal: any error rolls back all.
 -- A name in braces stands for the statement of that name.
+
+-- name: given
+FROM (VALUES $ROWS) WHERE column1 IS NOT NULL
 
 -- name: row
 json_array(
     r.seq, r.job_id, r.processor, r.stage, r.rank, r.place, r.priority, r.created_at, r.run_at, r.payload,
-    r.terms, r.notes, r.started_at, r.finished_at, r.lease, r.deadline,
+    r.terms, r.notes, r.started_at, r.finished_at, r.lease, r.deadline, NULL,
     ifnull(octet_length(r.result), 0)
     + ifnull((SELECT octet_length(data) FROM payloads WHERE payloads.id = ifnull(r.payload, r.seq)), 0)
 )
@@ -34,38 +38,40 @@ SELECT
 FROM processors WHERE clock > ?1
 
 -- name: save_lines
-REPLACE INTO processors
-SELECT value ->> 0, value ->> 1, value ->> 2, value -> 3, value -> 4, ?2 FROM jsonb_each(?1)
+REPLACE INTO processors SELECT * {given}
 
 -- Writing runs
 
--- name: insert_runs
+-- name: save_runs
 INSERT OR FAIL INTO runs
 SELECT
-    value ->> 0, value ->> 1, value ->> 2, value ->> 3, value ->> 4, value ->> 5, value ->> 6, value ->> 7,
-    value ->> 8, value ->> 9, value ->> 10, value ->> 11, value ->> 12, value ->> 13, value ->> 14,
-    value ->> 15, NULL
-FROM jsonb_each(?1)
+    column1, column2, column3, column4, column5, column6, column7, column8, column9, column10, column11,
+    column12, column13, column14, column15, column16, column17
+{given}
+ON CONFLICT (seq) DO UPDATE SET
+    stage = excluded.stage, rank = excluded.rank, place = excluded.place, run_at = excluded.run_at,
+    payload = excluded.payload, terms = excluded.terms, notes = excluded.notes,
+    started_at = excluded.started_at, finished_at = excluded.finished_at, lease = excluded.lease,
+    deadline = excluded.deadline, result = ifnull(excluded.result, result)
 
--- name: update_runs
-UPDATE OR FAIL runs SET
-    stage = value ->> 3, rank = value ->> 4, place = value ->> 5, run_at = value ->> 8,
-    payload = value ->> 9, terms = value ->> 10, notes = value ->> 11, started_at = value ->> 12,
-    finished_at = value ->> 13, lease = value ->> 14, deadline = value ->> 15
-FROM jsonb_each(?1) WHERE seq = value ->> 0
+-- The two changes that every job goes through, with few parameters. The rows exist, so these only update:
+-- unlike UPDATE FROM, an upsert builds no temporary table.
+
+-- name: update
+INSERT OR FAIL INTO runs (job_id, processor, stage, rank, priority, created_at, run_at, seq, place, result)
+SELECT '', 0, 0, 0, 0, 0, 0,
 
 -- name: begin_runs
-UPDATE OR FAIL runs SET stage = ?2, rank = 0, place = NULL, started_at = ?3, lease = ?4, deadline = ?5
-WHERE seq IN (SELECT value FROM json_each(?1))
+{update} column1, NULL, NULL {given}
+ON CONFLICT (seq) DO UPDATE SET stage = ?, rank = 0, place = NULL, started_at = ?, lease = ?, deadline = ?
 
 -- name: complete_runs
-UPDATE OR FAIL runs SET
-    stage = ?3, place = value ->> 3, finished_at = ?4, deadline = NULL,
-    result = substr(?2, value ->> 0, value ->> 1)
-FROM jsonb_each(?1) WHERE seq = value ->> 2
+{update} * {given}
+ON CONFLICT (seq) DO UPDATE SET
+    stage = ?, finished_at = ?, place = excluded.place, result = excluded.result, deadline = NULL
 
 -- name: save_payloads
-REPLACE INTO payloads SELECT value ->> 2, substr(?2, value ->> 0, value ->> 1) FROM jsonb_each(?1)
+REPLACE INTO payloads SELECT * {given}
 
 -- name: delete_payloads
 DELETE FROM payloads WHERE id IN (SELECT seq FROM json_each(?1) CROSS JOIN runs ON job_id = value)
@@ -142,7 +148,7 @@ SELECT json_group_array(json_array(job_id, unmet, broken, held))
 FROM json_each(?1) CROSS JOIN nodes ON job_id = value
 
 -- name: save_nodes
-REPLACE INTO nodes SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3 FROM jsonb_each(?1)
+REPLACE INTO nodes SELECT * {given}
 
 -- name: delete_nodes
 DELETE FROM nodes WHERE job_id IN (SELECT value FROM json_each(?1))
@@ -162,10 +168,10 @@ WITH RECURSIVE reached (job) AS (
 SELECT json_group_array(job) FROM reached
 
 -- name: pairs
-SELECT value ->> 0, value ->> 1 FROM jsonb_each(?1)
+SELECT * {given}
 
 -- name: save_waits
-REPLACE INTO waits SELECT value ->> 0, value ->> 1, value ->> 2 FROM jsonb_each(?1)
+REPLACE INTO waits SELECT * {given}
 
 -- name: delete_waits
 DELETE FROM waits WHERE (parent, child) IN ({pairs})
@@ -199,9 +205,7 @@ SELECT json_group_array(json_array(processor, name, begun, next, hold_seq, hold_
 {key_rows} FROM coalescing INDEXED BY holds WHERE hold_seq IS NOT NULL
 
 -- name: save_keys
-REPLACE INTO coalescing
-SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3, value ->> 4, value ->> 5, value ->> 6
-FROM jsonb_each(?1)
+REPLACE INTO coalescing SELECT * {given}
 
 -- name: delete_keys
 DELETE FROM coalescing WHERE (processor, name) IN ({pairs})

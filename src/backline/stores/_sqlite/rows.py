@@ -59,6 +59,8 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     finished_at: float | None = None
     lease: str | None = None
     deadline: float | None = None
+    #: Set only on its way in. Results and payloads are read apart, and only when they are asked for.
+    result: bytes | None = None
     #: Not a column: the bytes in its payload and result.
     size: int = 0
 
@@ -76,6 +78,14 @@ def escape(text: str) -> str:
 
 def unescape(text: str) -> str:
     return text if text.isascii() else _ESCAPED.sub(lambda found: chr(int(found[1], 16)), text)
+
+
+def escape_all(texts: list[str]) -> list[str]:
+    return texts if all(map(str.isascii, texts)) else list(map(escape, texts))
+
+
+def unescape_all(texts: list[str]) -> list[str]:
+    return texts if all(map(str.isascii, texts)) else list(map(unescape, texts))
 
 
 def _dump_parts(parts: dict[str, Any]) -> str | None:

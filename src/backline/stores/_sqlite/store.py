@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import apsw
 
@@ -16,11 +16,16 @@ from .. import port
 from .._peers import Peers
 from ..port import Call, Member, Notice
 from .database import Database, explain
-from .tables import Tables
-from .transaction import Transaction
+from .operations import Operations
 
 # The rest often turn out to have nothing to write, and must not queue for the lock in vain.
 _WRITERS = frozenset({"add", "settle", "report", "renew", "cancel", "release", "retry", "pause", "forget"})
+
+
+class _Connected(NamedTuple):
+    db: Database
+    peers: Peers
+    operations: Operations
 
 
 def _alone(name: str) -> Any:
@@ -51,7 +56,7 @@ class SQLiteStore(port.Store):
             raise StoreError(options.complaint("path", name, fix))
         self.path = Path(name).absolute()
         self._create = options.flag("create", create)
-        self._connected: tuple[Tables, Peers] | None = None
+        self._connected: _Connected | None = None
 
     def __repr__(self) -> str:
         return f"SQLiteStore({str(self.path)!r})"
@@ -63,22 +68,23 @@ class SQLiteStore(port.Store):
             with ExitStack() as undo:
                 db = Database(self.path, self._create)
                 undo.callback(db.close)
-                self._connected = Tables(db), Peers(Path(f"{db.file}-peers"), self.announce, like=db.file)
+                peers = Peers(Path(f"{db.file}-peers"), self.announce, like=db.file)
+                self._connected = _Connected(db, peers, Operations(db, peers.is_dead))
                 undo.pop_all()
         except (apsw.Error, OSError) as error:
             raise explain(self.path, error) from error
 
     def disconnect(self) -> None:
         if self._connected is not None:
-            (tables, peers), self._connected = self._connected, None
+            (db, peers, _), self._connected = self._connected, None
             peers.close()
-            tables.db.close()
+            db.close()
 
     def open(self, member: Member) -> None:
         with self._lock:
             super().open(member)
             try:
-                self._parts()[1].join(member.id)
+                self._parts().peers.join(member.id)
             except OSError as error:
                 super().close(member)
                 raise explain(self.path, error) from error
@@ -86,11 +92,11 @@ class SQLiteStore(port.Store):
     def close(self, member: Member) -> None:
         with self._lock:
             if self._connected is not None:
-                self._connected[1].leave(member.id)
+                self._connected.peers.leave(member.id)
             super().close(member)
             self.announce(Notice(vacancy=True))
 
-    def _parts(self) -> tuple[Tables, Peers]:
+    def _parts(self) -> _Connected:
         if self._connected is None:
             raise StoreError(f"{self!r} is not open; pass it to open_queue, or call its open() first")
         return self._connected
@@ -127,20 +133,20 @@ class SQLiteStore(port.Store):
         return explain(self.path, error) if isinstance(error, apsw.Error) else error
 
     def _transact(self, calls: Sequence[Call]) -> list[Any]:
-        if not any(name in _WRITERS for name, _ in calls):
+        if _WRITERS.isdisjoint([name for name, _ in calls]):
             with suppress(apsw.BusyError):
                 return self._attempt(calls, write=False)
         return self._attempt(calls, write=True)
 
     def _attempt(self, calls: Sequence[Call], write: bool) -> list[Any]:
-        tables, peers = self._parts()
+        db, peers, operations = self._parts()
         try:
-            answers, notice = Transaction(tables, peers.is_dead).perform(calls, write)
+            answers, notice = operations.perform(calls, write)
         except BaseException as error:
-            self._connected = Tables(tables.db), peers
-            tables.db.rollback()
+            self._connected = _Connected(db, peers, Operations(db, peers.is_dead))
+            db.rollback()
             if isinstance(error, apsw.FullError | apsw.IOError):
-                tables.db.make_room()
+                db.make_room()
             raise
         if notice is not None:
             peers.broadcast(notice)

@@ -16,9 +16,10 @@ from typing import Any, Final
 
 import attrs
 import msgspec
+from msgspec.structs import astuple
 
 from ..._model.run import DEFAULT_TERMS, Run, Terms
-from .database import LISTS, Database, portions
+from .database import LISTS, Database, to_json
 from .rows import (
     BEHIND_KEY,
     PENDING,
@@ -36,6 +37,8 @@ from .rows import (
 ROWS: Final = msgspec.json.Decoder(list[Row])
 in_order: Final = attrgetter("rank", "place")
 by_seq: Final = attrgetter("seq")
+_size: Final = attrgetter("size")
+_completion: Final = attrgetter("seq", "place", "result")
 
 
 @attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
@@ -47,6 +50,9 @@ class Line:
     paused: bool = False
     counts: list[int] = attrs.Factory(lambda: [0] * len(STATE_OF))
     shelved: list[int] = attrs.Factory(lambda: [0] * (SUCCESS + 1))
+
+    def columns(self, clock: int) -> tuple[Any, ...]:
+        return self.id, escape(self.name), self.paused, to_json(self.counts), to_json(self.shelved), clock
 
     def waiting(self) -> int:
         return sum(self.counts[READY : BEHIND_KEY + 1])
@@ -69,12 +75,10 @@ class Tables:
         self._version: int | None = None
         self._kept: dict[str, Row] = {}
         self._terms: dict[str | None, Terms] = {None: DEFAULT_TERMS}
-        self._saved_up_to = 0
-        self._new: list[Row] = []
         self._changed: dict[int, Row] = {}
         self._payloads: dict[int, bytes] = {}
-        self._begun: list[tuple[list[int], float, str, float]] = []
-        self._completed: list[tuple[list[Row], list[bytes], float]] = []
+        self._begun: list[tuple[list[tuple[int]], float, str, float]] = []
+        self._completed: dict[float, list[Row]] = {}
 
     # The transaction
 
@@ -86,7 +90,6 @@ class Tables:
             self._catch_up()
             if db.version() != self._version:
                 self._kept.clear()
-        self._saved_up_to = self.clock
 
     def _catch_up(self) -> None:
         lines, self.has_waits = self.db.run("changed_lines", self.clock)
@@ -96,31 +99,27 @@ class Tables:
             self.clock = max(self.clock, clock)
 
     def save(self) -> None:
-        db = self.db
-        if self._new:
-            db.write_each("insert_runs", self._new)
-            self._new = []
-        self._saved_up_to = self.clock
-        if self._payloads:
-            db.write_bytes("save_payloads", list(self._payloads.values()), [list(self._payloads)])
-            self._payloads = {}
-        for seqs, now, lease, deadline in self._begun:
-            db.write_each("begin_runs", seqs, RUNNING, now, lease, deadline)
-        for rows, results, now in self._completed:
-            columns = [row.seq for row in rows], [row.place for row in rows]
-            db.write_bytes("complete_runs", results, columns, SUCCESS, now)
-        self._begun, self._completed = [], []
-        # Last, because these are written as they are now, whatever else happened to them before.
+        write = self.db.write_rows
+        if self._begun:
+            for seqs, now, lease, deadline in self._begun:
+                write("begin_runs", seqs, RUNNING, now, lease, deadline)
+            self._begun = []
+        while self._completed:
+            now, rows = self._completed.popitem()
+            write("complete_runs", rows, SUCCESS, now, columns=_completion, sizes=list(map(_size, rows)))
+        # Last, because these are written as they are now, whatever happened to them before.
         if self._changed:
-            db.write_each("update_runs", list(self._changed.values()))
-            self._changed = {}
+            rows, self._changed = list(self._changed.values()), {}
+            write("save_runs", rows, columns=astuple, sizes=list(map(_size, rows)))
+        if payloads := self._payloads:
+            write("save_payloads", list(payloads.items()), sizes=list(map(len, payloads.values())))
+            self._payloads = {}
 
     def commit(self) -> None:
         self.save()
         if self.changed_lines:
             self.clock += 1
-            lines = [(it.id, escape(it.name), it.paused, it.counts, it.shelved) for it in self.changed_lines]
-            self.db.write_each("save_lines", lines, self.clock)
+            self.db.write_rows("save_lines", [line.columns(self.clock) for line in self.changed_lines])
             self.changed_lines.clear()
         self.db.commit()
         self._version = self.db.version()
@@ -186,25 +185,22 @@ class Tables:
         return to_run(row, self.line_by_id[row.processor].name, self.terms_of(row))
 
     def runs_of(self, rows: Sequence[Row]) -> list[Run]:
-        runs = []
         unsaved, lines, terms_of = self._payloads, self.line_by_id, self.terms_of
-        for portion in portions(rows):
-            stored = [row for row in portion if (row.payload or row.seq) not in unsaved]
-            data = self._read_bytes("payloads", [row.payload or row.seq for row in stored], stored)
-            done = [row for row in portion if row.stage == SUCCESS]
-            if done and self._completed:
-                self.save()
-            results = self._read_bytes("results", [row.seq for row in done], done)
-            for row in portion:
-                key = row.payload or row.seq
-                payload = unsaved[key] if key in unsaved else data.get(key, b"")
-                runs.append(
-                    to_run(row, lines[row.processor].name, terms_of(row), payload, results.get(row.seq))
-                )
-        return runs
-
-    def _read_bytes(self, query: str, ids: list[int], rows: list[Row]) -> dict[int, bytes]:
-        return self.db.read_bytes(query, ids, [row.size for row in rows]) if rows else {}
+        keys = [row.payload or row.seq for row in rows]
+        saved = {key: row.size for key, row in zip(keys, rows, strict=True) if key not in unsaved}
+        done = {row.seq: row.size for row in rows if row.stage == SUCCESS and row.result is None}
+        data = self.db.read_bytes("payloads", saved) if saved else {}
+        results = self.db.read_bytes("results", done) if done else {}
+        return [
+            to_run(
+                row,
+                lines[row.processor].name,
+                DEFAULT_TERMS if row.terms is None else terms_of(row),
+                unsaved[key] if key in unsaved else data.get(key, b""),
+                results.get(row.seq, row.result),
+            )
+            for key, row in zip(keys, rows, strict=True)
+        ]
 
     # Writing
 
@@ -215,8 +211,7 @@ class Tables:
         seq = self.clock = self.clock + 1
         row = Row(seq, job_id, line.id, PENDING, 0, None, priority, now, run_at, None, terms, None)
         line.counts[PENDING] += 1
-        self.rows[job_id] = row
-        self._new.append(row)
+        self.rows[job_id] = self._changed[seq] = row
         return row
 
     def set_payload(self, row: Row, data: bytes) -> None:
@@ -228,52 +223,54 @@ class Tables:
         return self.clock
 
     def touch(self, row: Row) -> None:
-        """Call it after changing a row's fields."""
-        if row.seq <= self._saved_up_to:
-            self._changed[row.seq] = row
+        """Call it, or `move`, after changing a row's fields."""
+        self._changed[row.seq] = row
 
     def move(self, row: Row, stage: int, rank: float = 0, place: int | None = None) -> None:
-        self._shift(row, stage, rank, place)
-        self.touch(row)
-
-    def _shift(self, row: Row, stage: int, rank: float, place: int | None) -> None:
         line = self.line_by_id[row.processor]
         self.changed_lines.add(line)
-        was = row.stage
-        line.counts[was] -= 1
-        line.counts[stage] += 1
+        was, counts = row.stage, line.counts
+        counts[was] -= 1
+        counts[stage] += 1
         if was <= SUCCESS and row.place is not None:
             line.shelved[was] -= 1
         if stage <= SUCCESS and place is not None:
             line.shelved[stage] += 1
         row.stage, row.rank, row.place = stage, rank, place
+        self._changed[row.seq] = row
 
-    # The two changes that every job goes through set most columns alike for a batch, which halves the cost.
+    # Every job takes the next two steps, so they write only the columns that they change.
 
-    def start(self, rows: list[Row], lease: str, now: float, deadline: float) -> None:
+    def start(self, line: Line, rows: Sequence[Row], lease: str, now: float, deadline: float) -> None:
+        self.changed_lines.add(line)
+        counts = line.counts
+        counts[RUNNING] += len(rows)
         for row in rows:
-            self._shift(row, RUNNING, 0, None)
+            counts[row.stage] -= 1
+            row.stage, row.rank, row.place = RUNNING, 0, None
             row.started_at, row.lease, row.deadline = now, lease, deadline
-        if seqs := [row.seq for row in rows if row.seq <= self._saved_up_to]:
-            self._begun.append((seqs, now, lease, deadline))
+        if saved := [(row.seq,) for row in rows if row.seq not in self._changed]:
+            self._begun.append((saved, now, lease, deadline))
 
     def complete(self, row: Row, result: bytes, now: float) -> None:
-        self.clock += 1
-        self._shift(row, SUCCESS, 0, self.clock)
-        row.finished_at, row.deadline = now, None
+        line = self.line_by_id[row.processor]
+        self.changed_lines.add(line)
+        line.counts[RUNNING] -= 1
+        line.counts[SUCCESS] += 1
+        line.shelved[SUCCESS] += 1
+        row.place = self.clock = self.clock + 1
+        row.stage, row.finished_at, row.deadline, row.result = SUCCESS, now, None, result
         row.size += len(result)
-        if not self._completed or self._completed[-1][2] != now:
-            self._completed.append(([], [], now))
-        rows, results, _ = self._completed[-1]
-        rows.append(row)
-        results.append(result)
+        if row.seq not in self._changed:
+            self._completed.setdefault(now, []).append(row)
 
     def delete(self, rows: Sequence[Row]) -> None:
         """Delete ended jobs with all their runs."""
         self.save()
         job_ids = [row.job_id for row in rows]
-        self.db.write_each("delete_payloads", job_ids)
-        self.db.write_each("delete_runs", job_ids)
+        self.db.delete_each("delete_payloads", job_ids)
+        self.db.delete_each("delete_runs", job_ids)
         for row in rows:
-            self._shift(row, row.stage, 0, None)
+            self.move(row, row.stage)
             self.rows[row.job_id] = None
+        self._changed = {}

@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Final
 
 import msgspec
+from msgspec.structs import astuple
 
 from .database import TEXTS, to_json
 from .rows import CANCELLED, FAILED, SUCCESS, Row, escape
@@ -49,10 +50,12 @@ class Graph:
         self._unpinned: list[str] = []
 
     def save(self) -> None:
-        write = self._db.write_each
+        write = self._db.write_rows
         if nodes := self._changed.values():
-            write("save_nodes", [node for node in nodes if node.unmet or node.held])
-            write("delete_nodes", [node.job_id for node in nodes if not (node.unmet or node.held)])
+            write("save_nodes", [astuple(node) for node in nodes if node.unmet or node.held])
+            self._db.delete_each(
+                "delete_nodes", [node.job_id for node in nodes if not (node.unmet or node.held)]
+            )
             self._changed = {}
         if waits := self._waits.items():
             write("save_waits", [(*pair, arrival) for pair, arrival in waits if arrival])
@@ -62,6 +65,13 @@ class Graph:
             write("save_pins", [pair for pair, pinned in pins if pinned])
             write("delete_pins", [pair for pair, pinned in pins if not pinned])
             self._pins = {}
+
+    def finish(self) -> None:
+        """Write what is left, and forget what another process may change from now on."""
+        if self._nodes or self._children or self._pins or self._unpinned:
+            self.reshelve_spared()
+            self.save()
+            self._nodes, self._children = {}, {}
 
     def node(self, job_id: str) -> Node:
         if (node := self._nodes.get(job_id)) is None:
@@ -127,7 +137,7 @@ class Graph:
         """These jobs are being deleted. Their children go on counting them as what they last were."""
         if self._tables.has_waits:
             self.save()
-            self._db.write_each("delete_waits_for", job_ids)
+            self._db.delete_each("delete_waits_for", job_ids)
             self._children.clear()
 
     def _load_children(self, parents: Iterable[str]) -> None:
@@ -184,9 +194,14 @@ class Keys:
 
     def save(self) -> None:
         if keys := self._changed.items():
-            self._db.write_each("save_keys", [key for _, key in keys if key.begun or key.next])
-            self._db.write_each("delete_keys", [pair for pair, key in keys if not (key.begun or key.next)])
+            self._db.write_rows("save_keys", [astuple(key) for _, key in keys if key.begun or key.next])
+            self._db.write_rows("delete_keys", [pair for pair, key in keys if not (key.begun or key.next)])
             self._changed = {}
+
+    def finish(self) -> None:
+        if self._keys:
+            self.save()
+            self._keys = {}
 
     def load(self, wanted: Iterable[tuple[int, str]]) -> list[Key]:
         """Take processors' ids with keys as users give them. Return those that were read just now."""

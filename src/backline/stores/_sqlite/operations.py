@@ -1,4 +1,4 @@
-"""The port's operations, within one transaction.
+"""The port's operations, a transaction at a time.
 
 An operation that raises a `WorkerError` has changed nothing. The caller's runs are left alone until the
 commit has succeeded, so that a transaction can be tried again.
@@ -6,7 +6,6 @@ commit has succeeded, so that a transaction can be tried again.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import groupby
@@ -16,17 +15,15 @@ from typing import Any
 
 from ..._model.errors import JobNotFoundError, WorkerError
 from ..._model.run import Lease, Outcome, ProgressMark, Run
-from ..._model.states import Counts, JobState
+from ..._model.states import JobState
 from .. import port
-from ..port import Call, Changed, Claimed, Cursor, Expiry, Lock, Notice, Overview, Pruned, Query, Settled
-from .database import LISTS, NUMBERS, portions, to_json
+from ..port import Call, Changed, Claimed, Cursor, Notice, Settled
+from .database import Database, portions
 from .intake import Add, Intake
-from .ledger import Ledger
 from .rows import (
     BACKOFF,
     CANCELLED,
     DELAYED,
-    ENDED_STAGE,
     FAILED,
     LAST_CHANCE,
     PENDING,
@@ -38,23 +35,24 @@ from .rows import (
     dump_lease,
     dump_notes,
     escape,
+    escape_all,
     load_lease,
     unescape,
 )
-from .tables import ROWS, Line, Tables, by_seq, in_order
+from .tables import Line, in_order
 from .ties import Key
+from .upkeep import Upkeep, finite
 
-_LATER = to_json([DELAYED, BACKOFF])
+_SUCCEEDED = JobState.SUCCESS
 # An add this large takes long enough to write for a lease that starts before the writing to suffer.
 _LARGE_ADD = 10_000
 
 
-class Transaction:
-    def __init__(self, tables: Tables, is_dead: Callable[[str], bool]) -> None:
-        self._tables = tables
-        self._db = tables.db
-        self._ledger = Ledger(tables)
-        self._is_dead = is_dead
+class Operations(Upkeep):
+    """Does one transaction after another. Once one has raised, what it remembers is wrong: make a new one."""
+
+    def __init__(self, db: Database, is_dead: Callable[[str], bool]) -> None:
+        super().__init__(db, is_dead)
         self._stamps: list[Callable[[], None]] = []
 
     def perform(self, calls: Sequence[Call], write: bool) -> tuple[list[Any], Notice | None]:
@@ -73,6 +71,7 @@ class Transaction:
         notice = self._ledger.commit()
         for stamp in self._stamps:
             stamp()
+        self._stamps.clear()
         return answers, notice
 
     def _latest(self, job_id: str) -> Row:
@@ -86,7 +85,7 @@ class Transaction:
 
     def _guard(self, runs: Sequence[Run]) -> list[Row | None]:
         """Each run's row, if it is still under the same claim."""
-        job_ids = [escape(run.job_id) for run in runs]
+        job_ids = escape_all([run.job_id for run in runs])
         self._tables.load(job_ids)
         rows: list[Row | None] = []
         lease, text = None, ""
@@ -139,21 +138,17 @@ class Transaction:
         rows = tables.front(line, LAST_CHANCE, min(limit, 1)) if last_chance and counts[LAST_CHANCE] else []
         if counts[READY]:
             rows += tables.front(line, READY, limit - len(rows))
-        runs = self._begin(list(next(portions(rows, [row.size for row in rows]))), lease) if rows else []
+        runs = (
+            self._begin(line, portions(rows, [row.size for row in rows], len(rows))[0], lease) if rows else []
+        )
         if counts[READY]:
             return Claimed(runs, 0.0, counts[LAST_CHANCE] > 0)
         ledger.filled.discard(processor)
         return Claimed(runs, None if due_at is None else due_at - now, counts[LAST_CHANCE] > 0)
 
-    def _first_due(self, line: Line) -> float | None:
-        if not (line.counts[DELAYED] or line.counts[BACKOFF]):
-            return None
-        self._tables.save()
-        return float(self._db.run("first_due", line.id, _LATER))
-
-    def _begin(self, rows: list[Row], lease: Lease) -> list[Run]:
+    def _begin(self, line: Line, rows: Sequence[Row], lease: Lease) -> list[Run]:
         now = time()
-        self._tables.start(rows, dump_lease(lease), now, _finite(now + lease.seconds))
+        self._tables.start(line, rows, dump_lease(lease), now, finite(now + lease.seconds))
         self._ledger.changed += [row.job_id for row in rows]
         if with_terms := [row for row in rows if row.terms]:
             self._ledger.begin_keys(with_terms)
@@ -172,7 +167,7 @@ class Transaction:
                 refused.add(index)
                 if key := self._hold_of(given):
                     ledger.end_hold(key, now)
-            elif state is STATE_OF[SUCCESS]:
+            elif state is _SUCCEEDED:
                 ledger.succeed(row, given.terms, detail, now)
             else:
                 run = self._tables.outline(row)
@@ -190,13 +185,14 @@ class Transaction:
 
     def _expect(self, rows: list[Row | None], outcomes: Sequence[Outcome]) -> None:
         """Load what the outcomes will touch, in a few statements instead of a few for each."""
-        accepted = [(row, *outcome) for row, outcome in zip(rows, outcomes, strict=True) if row]
-        self._ledger.keys.load_for([row for row, run, _, _ in accepted if run.terms.key is not None])
+        ledger = self._ledger
+        if keyed := [row for row, it in zip(rows, outcomes, strict=True) if row and it[0].terms.key]:
+            ledger.keys.load_for(keyed)
         if self._tables.has_waits:
-            graph = self._ledger.graph
-            graph.expect_success([row.job_id for row, _, state, _ in accepted if state is STATE_OF[SUCCESS]])
-            failed = [(row, detail) for row, _, state, detail in accepted if state is JobState.FAILED]
-            graph.expect_spread([row.job_id for row, failure in failed if failure.retry_in is None], PENDING)
+            ends = [(row.job_id, *outcome[1:]) for row, outcome in zip(rows, outcomes, strict=True) if row]
+            ledger.graph.expect_success([job_id for job_id, state, _ in ends if state is _SUCCEEDED])
+            failed = [(job_id, detail) for job_id, state, detail in ends if state is JobState.FAILED]
+            ledger.graph.expect_spread([job_id for job_id, why in failed if why.retry_in is None], PENDING)
 
     def report(self, marks: Sequence[tuple[Run, ProgressMark]]) -> Collection[int]:
         refused = set()
@@ -263,168 +259,9 @@ class Transaction:
         self._tables.line(processor).paused = paused
         self._ledger.work.add(processor)
 
-    # Reading
-
-    def get(self, job_ids: Sequence[str]) -> list[Run | None]:
-        stored_ids = list(map(escape, job_ids))
-        self._tables.load(stored_ids)
-        rows = list(map(self._tables.rows.__getitem__, stored_ids))
-        runs = iter(self._tables.runs_of([row for row in rows if row]))
-        return [next(runs) if row else None for row in rows]
-
-    def history(self, job_id: str) -> list[Run]:
-        self._tables.save()
-        return self._tables.runs_of(sorted(self._db.read("history", ROWS, escape(job_id)), key=by_seq))
-
-    def find(self, query: Query) -> list[Run]:
-        lines = [line.id for line in self._tables.lines.values() if query.processor in (None, line.name)]
-        stages = [
-            stage
-            for stage in range(FAILED if query.latest_only else 0, len(STATE_OF))
-            if not query.states or STATE_OF[stage] in query.states
-        ]
-        order, start = ("newest_first", sys.maxsize) if query.newest_first else ("oldest_first", 0)
-        beyond = start if query.beyond is None else max(0, min(query.beyond, sys.maxsize))
-        self._tables.save()
-        seqs = self._db.read(
-            order, NUMBERS, to_json(lines), to_json(stages), beyond, min(query.limit, sys.maxsize)
-        )
-        return self._tables.runs_of(sorted(self._rows_by_seq(seqs), key=by_seq, reverse=query.newest_first))
-
-    def _rows_by_seq(self, seqs: Sequence[int]) -> list[Row]:
-        if seqs:
-            self._tables.save()
-        return self._db.read_each("by_seq", ROWS, seqs)
-
-    def busy(self, processors: Sequence[str], within: float) -> bool:
-        lines = list(filter(None, map(self._tables.lines.get, processors)))
-        if any(line.counts[RUNNING] or self._has_more_to_come(line, within) for line in lines):
-            return True
-        return not {key.processor for key in self._ledger.keys.holds()}.isdisjoint(line.id for line in lines)
-
-    def _has_more_to_come(self, line: Line, within: float) -> bool:
-        if line.paused:
-            return False
-        if line.counts[READY] or line.counts[LAST_CHANCE] or line.counts[BACKOFF]:
-            return True
-        return (due_at := self._first_due(line)) is not None and due_at <= time() + max(within, 0)
-
-    def overview(self) -> Overview:
-        lines = self._tables.lines.values()
-        return Overview(
-            now=time(),
-            counts={line.name: _counts_of(line) for line in lines if any(line.counts)},
-            paused=frozenset(line.name for line in lines if line.paused),
-            cursors={unescape(name): unescape(value) for name, value in self._db.read("cursors", LISTS)},
-            locks={name: lock for name, lock in self._locks().items() if lock},
-        )
-
-    # Upkeep
-
-    def _deadlines(self) -> list[tuple[str, float]]:
-        """Leases that are in use, each with a deadline. The earliest deadline is among them."""
-        self._tables.save()
-        holds = [[key.hold_lease, key.hold_until] for key in self._ledger.keys.holds()]
-        return [(lease, deadline) for lease, deadline in self._db.read("leases", LISTS, RUNNING) + holds]
-
-    def _is_void(self, lease: str) -> bool:
-        return self._is_dead(load_lease(lease).worker)
-
-    def expiry(self) -> Expiry | None:
-        deadlines, now = self._deadlines(), time()
-        return min(
-            (
-                Expiry(0.0, 0.0)
-                if self._is_void(lease)
-                else Expiry(deadline - now, load_lease(lease).seconds)
-                for lease, deadline in deadlines
-            ),
-            default=None,
-        )
-
-    def reap(self, limit: int) -> Changed:
-        tables, ledger, now = self._tables, self._ledger, time()
-        void = list(filter(self._is_void, {lease for lease, _ in self._deadlines()}))
-        expired: dict[int, Row | Key] = {
-            row.seq: row for row in tables.search("expired", RUNNING, now, to_json(void), limit)
-        }
-        for key in ledger.keys.holds():
-            if key.hold_seq and key.hold_until and (key.hold_until <= now or key.hold_lease in void):
-                expired[key.hold_seq] = key
-        turns = [expired[seq] for seq in sorted(expired)[:limit]]
-        rows = [row for row in turns if isinstance(row, Row)]
-        ledger.keys.load_for(rows)
-        stalled = tables.runs_of(rows)
-        runs = iter(stalled)
-        doomed: list[str] = []
-        for turn in turns:
-            if isinstance(turn, Key):
-                ledger.end_hold(turn, now)
-            else:
-                (run := next(runs)).stall(now)
-                ledger.leave_worker(turn, run, now, doomed)
-                ledger.revoked.append(turn.job_id)
-        return Changed(stalled, doomed)
-
-    def _locks(self) -> dict[str, Lock | None]:
-        """None for one that has expired or whose owner is dead."""
-        now, locks = time(), {}
-        for name, owner, note, until in self._db.read("locks", LISTS):
-            lock = Lock(unescape(owner), unescape(note))
-            locks[unescape(name)] = lock if until > now and not self._is_dead(lock.owner) else None
-        return locks
-
-    def lock(self, name: str, owner: str, ttl: float, note: str) -> bool:
-        locks = self._locks()
-        if (held := locks.get(name)) and held.owner != owner:
-            return False
-        if held and not ttl:
-            locks[name] = None
-            self._ledger.vacancy = True
-        self._db.write_each("delete_locks", [escape(other) for other, lock in locks.items() if not lock])
-        if ttl:
-            self._db.run("save_lock", escape(name), escape(owner), escape(note), _finite(time() + ttl))
-        return bool(ttl)
-
-    def prune(
-        self, processor: str, state: JobState, max_age: float | None, max_count: int | None, limit: int
-    ) -> Pruned:
-        if (line := self._tables.lines.get(processor)) is None:
-            return Pruned(0, None)
-        self._ledger.graph.reshelve_spared()
-        stage, now = ENDED_STAGE[state], time()
-        excess = 0 if max_count is None else line.shelved[stage] - max_count
-        # Mostly the oldest job stays, and there is no need to read the rest.
-        for count in 1, limit + 1:
-            rows = self._tables.front(line, stage, min(count, line.shelved[stage]))
-            for index, row in enumerate(rows):
-                left = None if max_age is None else (row.finished_at or now) + max_age - now
-                if index >= excess and (left is None or left > 0):
-                    return Pruned(self._ledger.remove(rows[:index]), left)
-        return Pruned(self._ledger.remove(rows[:limit]), 0.0 if len(rows) > limit else None)
-
-    def forget(self, job_ids: Sequence[str]) -> None:
-        stored_ids = dict.fromkeys(map(escape, job_ids))
-        self._tables.load(stored_ids)
-        self._ledger.graph.reshelve_spared()
-        rows = map(self._tables.rows.__getitem__, stored_ids)
-        self._ledger.remove([row for row in rows if row and row.stage <= SUCCESS])
-
-
-def _finite(moment: float) -> float:
-    """JSON has no infinity."""
-    return min(moment, 1e300)
-
 
 def _deadline(lease: str, now: float) -> float:
-    return _finite(now + load_lease(lease).seconds)
-
-
-def _counts_of(line: Line) -> Counts:
-    counts = line.counts
-    return Counts(
-        counts[PENDING], line.waiting(), counts[RUNNING], counts[SUCCESS], counts[FAILED], counts[CANCELLED]
-    )
+    return finite(now + load_lease(lease).seconds)
 
 
 def _stamp_outcomes(
