@@ -27,7 +27,8 @@ T = TypeVar("T")
 
 FORMAT_VERSION: Final = 1
 APPLICATION_ID: Final = int.from_bytes(b"Bkln")
-_PAGE_SIZE = 4096
+# A commit writes about six whole pages, however little changed. Smaller ones make deeper trees.
+_PAGE_SIZE = 2048
 _OPENING_PATIENCE = 60.0
 _WORKING_PATIENCE = 2.0
 # SQLite takes 512 bytes, and needs eight of them for the suffix of its journal.

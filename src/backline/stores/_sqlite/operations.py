@@ -138,16 +138,15 @@ class Operations(Upkeep):
         rows = tables.front(line, LAST_CHANCE, min(limit, 1)) if last_chance and counts[LAST_CHANCE] else []
         if counts[READY]:
             rows += tables.front(line, READY, limit - len(rows))
-        runs = (
-            self._begin(line, portions(rows, [row.size for row in rows], len(rows))[0], lease) if rows else []
-        )
+        runs = self._begin(line, rows, lease) if rows else []
         if counts[READY]:
             return Claimed(runs, 0.0, counts[LAST_CHANCE] > 0)
         ledger.filled.discard(processor)
         return Claimed(runs, None if due_at is None else due_at - now, counts[LAST_CHANCE] > 0)
 
     def _begin(self, line: Line, rows: Sequence[Row], lease: Lease) -> list[Run]:
-        now = time()
+        """Begin as many of the rows as make an answer of a bearable size."""
+        rows, now = portions(rows, [row.size for row in rows], len(rows))[0], time()
         self._tables.start(line, rows, dump_lease(lease), now, finite(now + lease.seconds))
         self._ledger.changed += [row.job_id for row in rows]
         if with_terms := [row for row in rows if row.terms]:

@@ -53,9 +53,8 @@ class Graph:
         write = self._db.write_rows
         if nodes := self._changed.values():
             write("save_nodes", [astuple(node) for node in nodes if node.unmet or node.held])
-            self._db.delete_each(
-                "delete_nodes", [node.job_id for node in nodes if not (node.unmet or node.held)]
-            )
+            free = [node.job_id for node in nodes if not (node.unmet or node.held)]
+            self._db.delete_each("delete_nodes", free)
             self._changed = {}
         if waits := self._waits.items():
             write("save_waits", [(*pair, arrival) for pair, arrival in waits if arrival])
