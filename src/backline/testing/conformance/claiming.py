@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from ..._model.run import Failure, ProgressMark, Run, Tries
 from ..._model.states import CANCELLED, FAILED, RUNNING, SUCCESS, WAITING, Counts, JobErrorCode
-from .client import LONG, SHORT, Client, Suite, about, almost, as_claimed_by, assert_same, failure, ids, job
+from .client import LONG, SHORT, Client, Suite, about, almost, assert_same, failure, ids, job
 
 
 class Claiming(Suite):
@@ -149,7 +151,7 @@ class Settling(Suite):
     def test_a_run_has_one_outcome(self, client: Client) -> None:
         client.add(job("a"))
         run = client.take("a")
-        late = run.copy()
+        late = client.keep(run)
         client.settle(run, SUCCESS, b"first")
         assert set(client.settle(late, FAILED, failure(0.0)).refused) == {0}
         assert [run.result for run in client.call("history", "a")] == [b"first"]
@@ -157,7 +159,7 @@ class Settling(Suite):
     def test_a_refused_outcome_does_not_hold_up_the_others(self, client: Client) -> None:
         client.add(*map(job, "abc"))
         runs = client.claim().runs
-        outcomes = [(run.copy(), SUCCESS, b"1") for run in runs]
+        outcomes = [(run, SUCCESS, b"1") for run in runs]
         client.cancel("b")
         assert set(client.call("settle", outcomes).refused) == {1}
         assert client.states("a b c") == "success cancelled success"
@@ -166,10 +168,13 @@ class Settling(Suite):
     def test_a_run_that_another_worker_has_claimed_since_is_guarded(
         self, client: Client, peer: Client
     ) -> None:
+        if not client.store.blocking:
+            pytest.skip("a store that lends out its runs gives both workers the same object")
         client.add(job("a"))
         run = client.take("a")
+        stale = client.keep(run)
         client.settle(run, WAITING)
-        stale = as_claimed_by(peer.take("a"), client)
+        peer.take("a")
         assert set(client.call("report", [(stale, ProgressMark(1.0, None, 1.0))])) == {0}
         assert client.call("renew", [stale]) == {0: "lease_lost"}
         assert set(client.settle(stale, SUCCESS, b"1").refused) == {0}
@@ -177,7 +182,7 @@ class Settling(Suite):
 
     def test_an_earlier_run_cannot_settle_a_later_one_of_the_same_worker(self, client: Client) -> None:
         client.add(job("a"))
-        stale = client.take("a").copy()
+        stale = client.take("a")
         client.cancel("a")
         client.call("retry", "a")
         client.take("a")
@@ -186,7 +191,7 @@ class Settling(Suite):
 
     def test_a_run_that_is_no_longer_stored_is_refused(self, client: Client) -> None:
         client.add(Run("a", "p", b"1"))
-        stale = client.take("a").copy()
+        stale = client.take("a")
         client.cancel("a")
         client.call("forget", ["a"])
         assert client.call("renew", [stale]) == {0: "lease_lost"}

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Literal
 
-import attrs
 import pytest
 
 from ..._model.run import Failure, Lease, Run, Terms
@@ -68,7 +67,7 @@ def assert_same(run: Run, other: Run) -> None:
 
 
 class Client:
-    """One member of a store. The memory store lends out its own runs, so keep a `copy` to keep the past."""
+    """A member of a store. A store that does not block may lend out its runs, and go on changing them."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -171,6 +170,10 @@ class Client:
         assert ids(runs) == [job_id]
         return runs[0]
 
+    def keep(self, run: Run) -> Run:
+        """A claim to come back with later. A store that does not block takes only the runs that it lent."""
+        return run.copy() if self.store.blocking else run
+
     def succeed(self, *job_ids: str) -> None:
         for job_id in job_ids:
             assert not self.settle(self.take(job_id), SUCCESS, b"1").refused
@@ -225,7 +228,3 @@ class Suite:
     def peer(self, client: Client, connect: Callable[..., Client]) -> Client:
         """Stands for another process."""
         return connect()
-
-
-def as_claimed_by(run: Run, client: Client) -> Run:
-    return attrs.evolve(run, lease=client.lease())

@@ -110,7 +110,7 @@ class Keys(Suite):
         assert overview.now + expiry.due_in > renewed_after + LONG - SHORT / 2
 
     def test_a_cancelled_runs_hold_is_reaped_without_a_stall(self, client: Client, peer: Client) -> None:
-        late = _begin_with_follower(client, SHORT).copy()
+        late = _begin_with_follower(client, SHORT)
         peer.cancel("first")
         peer.wait()
         assert (peer.reap().runs, peer.states("first"), peer.call("expiry")) == ([], "cancelled", None)
@@ -128,7 +128,7 @@ class Keys(Suite):
         client.take("next")
 
     def test_a_stalled_runs_late_outcome_does_not_free_the_key(self, client: Client, peer: Client) -> None:
-        late = _begin_with_follower(client, SHORT).copy()
+        late = _begin_with_follower(client, SHORT)
         peer.wait()
         peer.reap()
         peer.take("first")

@@ -37,7 +37,7 @@ class Leases(Suite):
 
     def test_renewal_says_why_a_claim_is_gone(self, client: Client, peer: Client) -> None:
         client.add(job("reaped"), job("kept"), job("cancelled"), job("retried"))
-        runs = [client.take("reaped", client.lease(SHORT)).copy(), *(r.copy() for r in client.claim().runs)]
+        runs = [client.take("reaped", client.lease(SHORT)), *client.claim().runs]
         peer.cancel("cancelled")
         peer.cancel("retried")
         peer.call("retry", "retried")
@@ -53,7 +53,7 @@ class Leases(Suite):
 
     def test_a_stalled_run_fails_and_another_follows_at_once(self, client: Client, peer: Client) -> None:
         client.add(job("a", data=b"payload"))
-        late = client.take("a", client.lease(SHORT)).copy()
+        late = client.take("a", client.lease(SHORT))
         client.wait()
         (stalled,), doomed = peer.reap()
         assert (stalled.state, stalled.failure, list(doomed)) == (FAILED, stalled_failure(1, 3), [])
