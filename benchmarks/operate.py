@@ -1,4 +1,4 @@
-"""The command line and the sync client: `python -m benchmarks.operate`.
+"""The command line, the dashboard and the sync client: `python -m benchmarks.operate`.
 
 Reading is timed on a small and a large store of each kind, filled once before the first round. A command's
 time is that of its whole process, start-up included, and so is the rate of `add --from`.
@@ -6,6 +6,7 @@ time is that of its whole process, start-up included, and so is the rate of `add
 
 from __future__ import annotations
 
+import compileall
 import json
 import logging
 import os
@@ -15,7 +16,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -39,6 +40,7 @@ COMMANDS = (
     "ls --processor report --state success",
     f"show {SAMPLE_JOB}",
 )
+PAGES = ("/", "/jobs", "/jobs?state=failed", "/jobs?processor=report&state=success", f"/jobs/{SAMPLE_JOB}")
 
 
 def payload(i: int) -> dict[str, Any]:
@@ -98,6 +100,22 @@ def python_time(arguments: Sequence[str]) -> float:
 
 def command_time(url: str, command: str) -> float:
     return 1000 * run([*BACKLINE, *command.split(), "--store", url])[0]
+
+
+async def page_time(url: str, page: str) -> float:
+    """The app is called directly, so that the cost of HTTP does not flatter the ratio."""
+    import httpx
+
+    from backline.web import create_app
+
+    times = []
+    with closing(create_app(url)) as app:
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
+            for _ in range(21):
+                began = perf_counter()
+                (await http.get(page)).raise_for_status()
+                times.append(perf_counter() - began)
+    return 1000 * statistics.median(times)
 
 
 def add_from(kind: str, jobs: int) -> dict[str, float]:
@@ -161,6 +179,8 @@ def scaling_rows(name: str, timed: str, urls: Mapping[int, str], **kwargs: Any) 
 def reading_rows(kind: str, urls: Mapping[int, str]) -> Iterator[Row]:
     for command in COMMANDS:
         yield from scaling_rows(f"{kind}: {command}", case("command_time"), urls, command=command)
+    for page in PAGES:
+        yield from scaling_rows(f"{kind}: GET {page}", case("page_time"), urls, page=page)
 
 
 def adding_rows(kind: str, lines: int) -> Iterator[Row]:
@@ -201,6 +221,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.jobs <= SMALL:
         parser.error(f"--jobs must be more than {SMALL:,}")
+    # As an installer does, and has done for trio, even where Python itself is told to write no bytecode.
+    compileall.compile_dir(Path(backline.__file__).parent, quiet=1)
     with ExitStack() as stack:
         rows, sizes = list(start_up_rows()), {}
         for kind in KINDS:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
@@ -81,9 +82,10 @@ def _parse(query: bytes) -> dict[str, str]:
 
 async def _form(request: Request) -> dict[str, str]:
     body = b""
-    async for chunk in request.stream():
-        if len(body := body + chunk) > _LONGEST_FORM:
-            raise Problem(413, "The form is too large", f"The limit is {_LONGEST_FORM:,} bytes.")
+    async with aclosing(request.stream()) as chunks:
+        async for chunk in chunks:
+            if len(body := body + chunk) > _LONGEST_FORM:
+                raise Problem(413, "The form is too large", f"The limit is {_LONGEST_FORM:,} bytes.")
     return _parse(body)
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import json
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import contextmanager
-from time import monotonic
 from typing import Any, TypeAlias
 
 import anyio
@@ -42,13 +41,13 @@ class _Feed:
     async def newer_than(self, moment: float) -> tuple[float, View | Problem]:
         async with self._lock:
             if self._taken_at <= moment:
-                await anyio.sleep(max(0.0, self._due_at - monotonic()))
-                began = monotonic()
+                await anyio.sleep_until(self._due_at)
+                began = anyio.current_time()
                 try:
                     self._sample = await self._read()
                 except Problem as problem:
                     self._sample = problem
-                rest = min((monotonic() - began) * _REST_FACTOR, _LONGEST_REST)
+                rest = min((anyio.current_time() - began) * _REST_FACTOR, _LONGEST_REST)
                 self._taken_at, self._due_at = began, began + max(INTERVAL, rest)
             return self._taken_at, self._sample
 
@@ -82,7 +81,7 @@ class Live:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         async def relay(feed: _Feed) -> None:
-            seen, shown = monotonic(), ""
+            seen, shown = anyio.current_time(), ""
             while True:
                 seen, sample = await feed.newer_than(seen)
                 if isinstance(sample, Problem):

@@ -63,7 +63,7 @@ def relative(moment: datetime, now: datetime) -> str:
     for unit, length in (*_UNITS, ("s", 1)):
         if count := int(abs(ahead) // length):
             return f"in {count:,} {unit}" if ahead > 0 else f"{count:,} {unit} ago"
-    return "now"
+    return "in a moment" if ahead > 0 else "just now"
 
 
 def number(value: float) -> str:

@@ -71,6 +71,10 @@ class Throughput:
     def chart(self, now: float, counts: Mapping[str, Counts]) -> Chart:
         """Take in a reading, and draw all that is known."""
         with self._lock:
+            if now < self._read_at - _RECENT_SECONDS:
+                # Too far back for a reading that another overtook: the store's clock was set.
+                self._spans.clear()
+                self._read_at = -math.inf
             if now - self._read_at >= _SHORTEST_SPAN:
                 self._record(now, counts)
             return _draw(self._spans, self._read_at)
