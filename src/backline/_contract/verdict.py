@@ -20,7 +20,7 @@ from .validation import shape_of
 
 LONGEST_MESSAGE = 8_192
 LONGEST_TRACEBACK = 65_536
-_RESULTS = (Ok, Err)
+_RESULTS = frozenset({Ok, Err})
 
 
 @attrs.frozen
@@ -33,7 +33,7 @@ class Judge:
     on_broken_policy: Callable[[Exception], None]
 
     def returned(self, run: Run, value: Any) -> Outcome:
-        if isinstance(value, _RESULTS):
+        if type(value) in _RESULTS:
             if isinstance(value, Err):
                 return self._refused(run, value.error)
             value = value.value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import attrs
@@ -31,9 +31,9 @@ class BatchSlot(Slot):
 
     def _begin(self, run: Run) -> None:
         assert isinstance(run, Bundle)
-        self.current, self._members, self._revoked = run, run.members, set()
+        self._members, self._revoked = run.members, set()
         for member in self._members.values():
-            self._enter(member)
+            super()._begin(member)
 
     def members(self) -> Collection[Run]:
         return () if self.current is None else self._members.values()
@@ -74,6 +74,7 @@ class BatchLane(Lane):
         super().__init__(plan, dispatcher)
         self._batch = batch
         self._load = load
+        self.capacity *= batch.size
         self._gathered: dict[str, tuple[Run, Any]] = {}
 
     def room(self) -> int:
@@ -83,12 +84,13 @@ class BatchLane(Lane):
         free = self.concurrency - self.resting - in_handlers - self.queued
         return free * self._batch.size - len(self._gathered)
 
-    def _admit(self, runs: Iterable[Run]) -> None:
+    def _admit(self, runs: list[Run]) -> None:
         for run in runs:
             try:
                 payload = run.data if self._load is None else self._load(run.data)
             except Exception as error:
                 self.conclude(self.plan.judge.raised(run, error))
+                self.dispatcher.wake()
                 continue
             if older := self._gathered.pop(run.job_id, None):
                 self._hand_back([older[0]])
@@ -111,10 +113,7 @@ class BatchLane(Lane):
             first.job_id, first.processor, [payload for _, payload in gathered], terms, tries=first.tries
         )
         bundle.members = {run.job_id: run for run in runs}
-        self._send.send_nowait(bundle)
-        self.queued += 1
-        if not self.available:
-            self.summon()
+        super()._admit([bundle])
 
     def _take_unstarted(self) -> list[Run]:
         bundles = [bundle for bundle in super()._take_unstarted() if isinstance(bundle, Bundle)]

@@ -18,13 +18,13 @@ import trio
 from .._concurrency import Budget, Wakeup
 from .._contract.context import Context
 from .._contract.serde import to_plain
-from .._model.record import Reader
 from .._model.run import Lease, Outcome, ProgressMark, Run
-from .._model.states import FAILED, SUCCESS
-from ..events import Progress
+from .._model.states import FAILED, WAITING
+from ..events import Progress, Succeeded
 from ..stores.port import Claimed, Notice, Revocation, Settled, Store
 from .bus import Bus, Logger
 from .clock import Clock, Timers
+from .directory import Directory
 from .leases import Leases
 from .link import RETRY_DELAY, InlineLink, Link
 from .reporter import Reporter
@@ -42,7 +42,13 @@ MOST_UNSETTLED = 100
 
 class Dispatcher:
     def __init__(
-        self, store: Store, lease: Lease, clock: Clock, background: Background, reader: Reader, logger: Logger
+        self,
+        store: Store,
+        lease: Lease,
+        clock: Clock,
+        background: Background,
+        directory: Directory,
+        logger: Logger,
     ) -> None:
         self._wakeup = Wakeup()
         self.wake = self._wakeup.set
@@ -51,15 +57,16 @@ class Dispatcher:
         self.timers = Timers(clock, self.wake)
         self.lease = lease
         self.leases = Leases(lease.seconds, clock.trio_time, logger)
+        self.followers: dict[str, Any] = {}
         self.link: Link = (
-            ThreadLink(store, lease.worker, clock.now, self, self.leases)
+            ThreadLink(store, self, self.leases)
             if store.blocking
-            else InlineLink(store, lease.worker, clock.now, self)
+            else InlineLink(store, self, private=directory.private)
         )
         self.bus = Bus(background, logger, self._listener_caught_up)
-        self.reporter = Reporter(self.bus, reader, self.link)
+        self.reporter = Reporter(self.bus, directory, self.link)
         self.trouble = self.reporter.trouble
-        self.watchers = Watchers(self.link, self.timers)
+        self.watchers = Watchers(self.link, self.timers, self.followers)
         #: Fires whenever the store, a lane or a listener may have moved on.
         self.changed = Pulse()
         #: Fires when a blocking store has answered an exchange, even one that changed nothing.
@@ -79,7 +86,8 @@ class Dispatcher:
         self._progressed: deque[tuple[Context[Any], Collection[Run]]] = deque()
         self._doubted: list[Run] = []
         self._unsettled: list[Outcome] = []
-        self._settling = self._refusals = 0
+        self._settling: deque[list[Outcome]] = deque()
+        self._refusals = 0
         # At most one run on its last chance is held: the run, or the lane whose claim may bring one.
         self._last_chance: Run | Lane | None = None
         self._want_last_chance: set[Lane] = set()
@@ -130,7 +138,6 @@ class Dispatcher:
 
     @trio.lowlevel.enable_ki_protection
     def exchange(self) -> None:
-        send = self.link.send
         if self._progressed:
             self._send_progress()
         if outcomes := self.outcomes:
@@ -138,7 +145,7 @@ class Dispatcher:
             self._settle(outcomes)
         if doubted := self._doubted:
             self._doubted = []
-            send("renew", (doubted,), partial(self._confirmed, doubted))
+            self.link.send("renew", (doubted,), partial(self._confirmed, doubted))
         if self.due and not self.bus.overloaded and len(self._unsettled) < MOST_UNSETTLED:
             due, self.due = self.due, {}
             for lane in due:
@@ -147,7 +154,7 @@ class Dispatcher:
                     last_chance = self._last_chance is None and lane in self._want_last_chance
                     if last_chance:
                         self._last_chance = lane
-                    send("claim", (lane.name, room, self.lease, last_chance), lane.on_claimed)
+                    self.link.send("claim", (lane.name, room, self.lease, last_chance), lane.on_claimed)
         if self.watchers.stale:
             self.watchers.refresh()
 
@@ -162,7 +169,7 @@ class Dispatcher:
                 # A claim in that same exchange has already seen the change.
                 if not (own and lane.claiming):
                     lane.hint()
-        if self.watchers.followers:
+        if self.followers:
             self.watchers.suspect(notice.jobs)
             self.wake()
         if notice.revoked is None or notice.revoked:
@@ -204,29 +211,29 @@ class Dispatcher:
     # Outcomes
 
     def _settle(self, outcomes: list[Outcome]) -> None:
-        self._settling += 1
-        self.link.send("settle", (outcomes,), partial(self._settled, outcomes))
+        self._settling.append(outcomes)
+        self.link.send("settle", (outcomes,), self._settled)
 
-    def _settled(self, outcomes: list[Outcome], answer: Settled | Exception) -> None:
-        self._settling -= 1
+    def _settled(self, answer: Settled | Exception) -> None:
+        outcomes = self._settling.popleft()
         if isinstance(answer, Exception):
             self._unsettled += outcomes
             self._refused("store outcomes", answer, self._settle_singly)
             return
         self._refusals = 0
         refused, doomed = answer
-        reporter, watchers = self.reporter, self.watchers
-        cares = watchers.followers or reporter.cares_for_success()
-        for index, (run, state, detail) in enumerate(outcomes):
-            if (cares or state is FAILED) and index not in refused:
-                if state is SUCCESS or state is FAILED:
+        reporter, followers = self.reporter, self.followers
+        accepted = [o for index, o in enumerate(outcomes) if index not in refused] if refused else outcomes
+        cares = followers or reporter.on_job_end or Succeeded in self.bus.wanted
+        for run, state, detail in accepted:
+            if cares or state is FAILED:
+                if state is not WAITING:
                     reporter.ended(run, detail.error if state is FAILED else None)
-                if run.job_id in watchers.followers:
-                    watchers.offer(run.job_id, run.latest())
+                if run.job_id in followers:
+                    self.watchers.offer(run.job_id, run.latest())
         if doomed:
             reporter.doomed(doomed)
-        if refused:
-            self.changed.fire()
+        self.changed.fire()
         if self._last_chance is not None and any(outcome[0] is self._last_chance for outcome in outcomes):
             self._last_chance = None
             for lane in self._want_last_chance:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import graphlib
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from time import perf_counter
@@ -29,6 +31,7 @@ from .deadlock import enclosing_slot
 from .directory import Route
 from .instruments import Instruments
 from .job import DuplicateJob, Job
+from .link import InlineLink
 from .terms import parents_in, terms_from
 from .tracker import Tracker
 
@@ -48,17 +51,22 @@ class Intake:
         self._link = tracker.link
         self._route = tracker.directory.route
         self._instruments = instruments
+        self._add_inline: Callable[[Sequence[Run], Mapping[str, int]], Mapping[int, Run]] | None = (
+            self._link.operations["add"] if isinstance(self._link, InlineLink) else None
+        )
         self._budget = Budget()
-        self.new_id = map(f"{self._dispatcher.lease.worker}-%x".__mod__, count(1)).__next__
+        self._id_prefix, self._numbers = f"{self._dispatcher.lease.worker}-", count(1)
+        #: Once jobs have parents, a new one may have failed from the start.
+        self._has_parents = False
         self._turnstiles: dict[str, trio.StrictFIFOLock] = {}
+
+    def new_id(self) -> str:
+        return f"{self._id_prefix}{next(self._numbers)}"
 
     async def add(self, target: object, data: Any, options: Mapping[str, Any], wait: bool) -> Job[Any]:
         route = self._route(target)
-        if options or self._instruments:
-            terms = await self.terms(route, options)
-            job_id = check.text("job_id", options["job_id"]) if terms.named else self.new_id()
-        else:
-            terms, job_id = DEFAULT_TERMS, self.new_id()
+        terms = await self.terms(route, options) if options or self._instruments else DEFAULT_TERMS
+        job_id = check.text("job_id", options["job_id"]) if terms.named else self.new_id()
         run = Run(job_id, route.name, route.stored(data), terms)
         duplicates = await self.submit([run], route.limits, wait)
         return DuplicateJob(self._tracker, duplicates[0]) if duplicates else Job(self._tracker, run)
@@ -69,14 +77,20 @@ class Intake:
         route = self._route(target)
         if options.get("job_id") is not None:
             raise TypeError("add_many cannot give one job_id to many jobs; use add_all with an id for each")
-        terms, name, stored, new_id = await self.terms(route, options), route.name, route.stored, self.new_id
-        runs: list[Run] = []
+        terms, store = await self.terms(route, options), route.payload.store
+        payloads: list[Any] = []
         try:
-            for data in items_of(items):
-                runs.append(Run(new_id(), name, stored(data), terms))
+            payloads += items_of(items) if store is None else map(store, items_of(items))
         except ValidationError as error:
-            raise _of_item(len(runs), error) from None
-        return self._handles(runs, await self.submit(runs, route.limits, wait))
+            raise _of_item(len(payloads), error) from None
+        with _collector_paused():
+            name, prefix, tracker = route.name, self._id_prefix, self._tracker
+            numbered = zip(payloads, self._numbers, strict=False)
+            runs = [Run(f"{prefix}{number}", name, data, terms) for data, number in numbered]
+            jobs: list[Job[Any]] = [Job(tracker, run) for run in runs]
+        for index, known in (await self.submit(runs, route.limits, wait)).items():
+            jobs[index] = DuplicateJob(tracker, known)
+        return jobs
 
     async def add_all(self, specs: Iterable[JobSpec[Any]], wait: bool) -> list[Job[Any]]:
         runs: list[Run] = []
@@ -92,13 +106,9 @@ class Intake:
                 raise _of_item(len(runs), error) from None
             limits.update(route.limits)
         order = _parents_first(runs)
-        duplicates = await self.submit([runs[index] for index in order], limits, wait)
-        return self._handles(runs, {order[place]: run for place, run in duplicates.items()})
-
-    def _handles(self, runs: list[Run], duplicates: Mapping[int, Run]) -> list[Job[Any]]:
-        jobs: list[Job[Any]] = list(map(partial(Job, self._tracker), runs))
-        for index, known in duplicates.items():
-            jobs[index] = DuplicateJob(self._tracker, known)
+        jobs: list[Job[Any]] = [Job(self._tracker, run) for run in runs]
+        for place, known in (await self.submit([runs[index] for index in order], limits, wait)).items():
+            jobs[order[place]] = DuplicateJob(self._tracker, known)
         return jobs
 
     async def terms(self, route: Route, options: Mapping[str, Any]) -> Terms:
@@ -116,6 +126,7 @@ class Intake:
         return terms if headers is terms.headers else attrs.evolve(terms, headers=MappingProxyType(headers))
 
     async def _parent_id(self, parent: Any) -> str:
+        self._has_parents = True
         if (
             (live := self._tracker.live(parent))
             and live.finished_at
@@ -130,13 +141,13 @@ class Intake:
         if wait is not False and (limits or wait is not True):
             return await self._submit_when_room(runs, limits, wait)
         link = self._link
-        if not link.inline:
+        if self._add_inline is None:
             return await link.call(Store.add, runs, limits, then=partial(self.added, runs))
         await checkpoint_if_cancelled()
         if link.closed:
             raise QueueClosedError
-        duplicates = link.store.add(runs, limits)
-        if Added in self._dispatcher.bus.wanted or len(runs) != 1 or runs[0].state is FAILED:
+        duplicates = self._add_inline(runs, limits)
+        if Added in self._dispatcher.bus.wanted or self._has_parents:
             self.added(runs, duplicates)
         if perf_counter() > self._budget.until:
             await self._budget.renew()
@@ -169,6 +180,18 @@ class Intake:
                     return await self.submit(runs, limits, False)
                 except QueueFullError:
                     await self._dispatcher.changed.wait(seen)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Making many objects that all survive sets off full collections, which would double the cost."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def items_of(items: Iterable[Any]) -> Iterable[Any]:

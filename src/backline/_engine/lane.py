@@ -9,7 +9,8 @@ one or two slots, and slow ones reach full concurrency in a few turns of the loo
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection
 from heapq import heappop, heappush
 from typing import Any
 
@@ -53,16 +54,23 @@ class Lane:
         self.plan = plan
         self.name = plan.name
         self.concurrency = plan.processor.concurrency
+        #: Runs that its slots can work on at once.
+        self.capacity = self.concurrency
         self.dispatcher = dispatcher
         self.limiter = trio.CapacityLimiter(self.concurrency)
-        self._send, self.receive = trio.open_memory_channel[Run](math.inf)
+        # One message is one claim's runs, since a message costs a tenth of a job.
+        self._send, self._receive = trio.open_memory_channel[list[Run]](math.inf)
+        #: The rest of the message that the slots are working through.
+        self.ready: deque[Run] = deque()
         self._pace = None if dispatcher.link.inline else Pace()
         #: The store may have work, and whether a claim is on its way there.
         self.hinted, self.claiming = True, False
+        #: A slot is making the exchange itself, and takes what it claims straight away.
+        self._refilling = False
         #: Whether the queue is running, and whether this lane has been told to end.
         self.accepting = self.closing = False
-        #: Runs claimed and not yet concluded, and messages in the channel.
-        self.held = self.queued = 0
+        #: Runs claimed and not yet concluded, and those of them that are still in the channel.
+        self.held = self.in_channel = 0
         self._received = self._sampled = self._received_when_checked = 0
         self.slots: set[Slot] = set()
         self.parked: list[Slot] = []
@@ -95,7 +103,7 @@ class Lane:
         self.hinted = True
         self.dispatcher.due[self] = None
         # A slot can claim from the memory store itself, which saves a turn of the loop.
-        if self._pace is None and self.parked and not self.available:
+        if self._pace is None and self.parked and not (self.available or self._refilling):
             self._wake_slot()
         else:
             self.dispatcher.wake()
@@ -126,46 +134,64 @@ class Lane:
                 self._admit(runs)
             else:
                 self._hand_back(runs)
-        if self.hinted and self.room() > 0:
+        if self.hinted and (self._pace or self.held < self.capacity) and self.room() > 0:
             self.hint()
 
-    def _admit(self, runs: Iterable[Run]) -> None:
-        send = self._send.send_nowait
-        for run in runs:
-            send(run)
-            self.queued += 1
+    def _admit(self, runs: list[Run]) -> None:
+        if not runs:
+            return
+        if self._refilling:
+            self.ready += runs
+            return
+        self._send.send_nowait(runs)
+        self.in_channel += len(runs)
         if self._pace is not None:
             self._pace.resume()
-            if self.held > self.concurrency:
+            if self.held > self.capacity:
                 self.dispatcher.timers.call_in(GIVE_BACK_CHECK, self._check_claimed_ahead)
         if not self.available:
             self.summon()
 
-    def ran_dry(self) -> None:
-        """A slot has found the channel empty."""
-        if self._pace is not None:
-            if not self.held:
-                self._pace.rest()
-        elif self.dispatcher.due:
-            self.available += 1
-            try:
-                self.dispatcher.exchange()
-            finally:
-                self.available -= 1
+    @property
+    def queued(self) -> int:
+        return len(self.ready) + self.in_channel
 
-    def conclude(self, outcome: Outcome) -> None:
-        dispatcher = self.dispatcher
-        dispatcher.outcomes.append(outcome)
-        self.held -= 1
-        if self not in dispatcher.due:
-            dispatcher.due[self] = None
+    def refill(self) -> bool:
+        """For a slot that has found `ready` empty. Return whether there is a run in it now."""
+        if not self.in_channel:
+            if self._pace is None:
+                self._refilling = True
+                try:
+                    self.dispatcher.exchange()
+                finally:
+                    self._refilling = False
+            elif not self.held:
+                self._pace.rest()
+        if self.in_channel:
+            runs = self._receive.receive_nowait()
+            self.in_channel -= len(runs)
+            self.ready += runs
+        return bool(self.ready)
+
+    def conclude(self, outcome: Outcome, slot: Slot | None = None) -> None:
+        dispatcher, job_id = self.dispatcher, outcome[0].job_id
+        if (holder := dispatcher.running.pop(job_id, slot)) is not slot:
+            dispatcher.running[job_id] = holder  # type: ignore[assignment]  # a newer run of the same job
+        # A slot with nothing else to run is about to make the exchange itself.
+        if not dispatcher.outcomes and (self.ready or self.in_channel or self._pace):
             dispatcher.wake()
+        dispatcher.outcomes.append(outcome)
+        dispatcher.due[self] = None
+        self.held -= 1
 
     # Giving it back
 
     def _take_unstarted(self) -> list[Run]:
-        queued, self.queued = self.queued, 0
-        return [self.receive.receive_nowait() for _ in range(queued)]
+        while self.in_channel:
+            self.refill()
+        runs = list(self.ready)
+        self.ready.clear()
+        return runs
 
     def _hand_back(self, runs: Collection[Run]) -> None:
         self._sampled += len(runs)
@@ -190,7 +216,7 @@ class Lane:
 
     def _check_claimed_ahead(self) -> None:
         assert self._pace is not None
-        surplus = min(self.queued, self.held - self.concurrency)
+        surplus = min(self.queued, self.held - self.capacity)
         if surplus <= 0:
             return
         if self._received - self.queued < self._received_when_checked:

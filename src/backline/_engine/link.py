@@ -13,6 +13,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any, Protocol, TypeAlias, TypeVar, TypeVarTuple
 
@@ -20,8 +21,9 @@ import trio
 
 from .._model.errors import QueueClosedError, StoreError, WorkerError
 from .._model.policies import ExponentialDelay
+from .._model.run import Lease
 from ..stores.port import Member, Notice, Store
-from .clock import Timers
+from .clock import Clock, Timers
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -33,7 +35,10 @@ RETRY_DELAY = ExponentialDelay(0.05, 1, jitter=0.2)
 class Owner(Protocol):
     """The dispatcher, as a link sees it."""
 
+    clock: Clock
     timers: Timers
+    lease: Lease
+    followers: dict[str, Any]
 
     def wake(self) -> None: ...
     def flush(self) -> None: ...
@@ -45,9 +50,9 @@ class Link(ABC):
     #: Whether `send` has its answer before it returns, and runs are the store's own objects.
     inline: bool
 
-    def __init__(self, store: Store, member_id: str, now: Callable[[], float], owner: Owner) -> None:
+    def __init__(self, store: Store, owner: Owner) -> None:
         self.store = store
-        self.member = Member(member_id, now, self._notify)
+        self.member = Member(owner.lease.worker, owner.clock.now, self._notify, owner.followers)
         self.closed = False
         #: When the store last came back after being out of reach, in trio's time.
         self.recovered_at = -math.inf
@@ -145,6 +150,20 @@ def checked(answer: Any) -> Any:
 class InlineLink(Link):
     inline = True
 
+    def __init__(self, store: Store, owner: Owner, *, private: bool) -> None:
+        super().__init__(store, owner)
+        # A store that the user made may be shared with a queue or a client on another thread.
+        self.operations: dict[str, Callable[..., Any]] = {
+            name: getattr(store, name) if private else partial(self._exchange, name)
+            for name in Store.__abstractmethods__
+        }
+
+    def _exchange(self, name: str, *arguments: Any) -> Any:
+        [answer] = self.store.exchange([(name, arguments)])
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
     async def open(self) -> None:
         await trio.lowlevel.checkpoint()
         self.store.open(self.member)
@@ -163,7 +182,7 @@ class InlineLink(Link):
     @trio.lowlevel.enable_ki_protection
     def send(self, name: str, arguments: tuple[Any, ...], then: Then) -> None:
         try:
-            answer = getattr(self.store, name)(*arguments)
+            answer = self.operations[name](*arguments)
         except Exception as error:
             answer = error
         then(answer)

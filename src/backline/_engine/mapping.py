@@ -60,6 +60,8 @@ class Results:
         self._ordered, self._window, self._outcomes = ordered, window, outcomes
         self._watchers = tracker.dispatcher.watchers
         self.inline = tracker.link.inline
+        # The memory store's runs show their own end, so in order only the first needs following.
+        self._peeking = self.inline and ordered
         self._budget = Budget()
         self._outstanding = 0
         self._unsent: list[Entry] = []
@@ -140,12 +142,17 @@ class Results:
                 for entry in entries:
                     self.ended(entry, error)
                 continue
-            for entry in entries:
-                self._watchers.follow(entry.run.job_id, entry)
-            self._watchers.suspect([entry.run.job_id for entry in entries])
-            self._tracker.dispatcher.wake()
+            self._news.fire()
+            if not self._peeking:
+                self._follow(entries)
         self._all_sent = True
         self._news.fire()
+
+    def _follow(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            self._watchers.follow(entry.run.job_id, entry)
+        self._watchers.suspect([entry.run.job_id for entry in entries])
+        self._tracker.dispatcher.wake()
 
     # Delivering
 
@@ -170,7 +177,7 @@ class Results:
         if perf_counter() > self._budget.until:
             await self._budget.renew()
         line = self._line
-        while not line or (end := line[0].end) is None:
+        while not line or (end := line[0].end or self._peek(line[0])) is None:
             await self._wait_for_news()
         entry = line.popleft()
         self._outstanding -= 1
@@ -188,6 +195,17 @@ class Results:
                 return entry.item, Err(error)
             raise
         return (entry.item, Ok(value)) if self._outcomes else value
+
+    def _peek(self, entry: Entry) -> Run | None:
+        if self._peeking and entry.run.seq:
+            if (run := entry.run.latest()).finished_at is not None:
+                self._unfinished.discard(entry)
+                return run
+            if self._tracker.link.closed:
+                raise QueueClosedError
+            self._watchers.unfollow(run.job_id, entry)
+            self._watchers.follow(run.job_id, entry)
+        return None
 
     async def _wait_for_news(self) -> None:
         self._forget_delivered()

@@ -30,9 +30,6 @@ class Reporter:
         if kind in self._bus.wanted:
             self._bus.emit(kind(JobRecord.of(run, self._reader)))
 
-    def cares_for_success(self) -> bool:
-        return Succeeded in self._bus.wanted or self.on_job_end is not None
-
     def ended(self, run: Run, error: Any = None) -> None:
         """Report a run that has just become final."""
         if run.state is SUCCESS:

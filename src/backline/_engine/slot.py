@@ -90,21 +90,19 @@ class Slot:
 
     async def _work(self, clean: CleanContext) -> None:
         lane = self.lane
-        plan, budget, take = lane.plan, lane.dispatcher.budget, lane.receive.receive_nowait
+        plan, budget, ready = lane.plan, lane.dispatcher.budget, lane.ready
         chain, needs_context = plan.chain, plan.needs_context
-        while True:
-            if not lane.queued:
-                lane.ran_dry()
-                if not lane.queued and not await self._park():
-                    return
-            await checkpoint_if_cancelled()
-            run = take()
-            lane.queued -= 1
-            if not lane.available and lane.queued:
+        while ready or lane.refill() or await self._park():
+            # Nothing but a deadline or an interruption cancels this scope.
+            if self._timeout is not None or self._reason is not None:
+                await checkpoint_if_cancelled()
+            run = ready.popleft()
+            if not lane.available and (ready or lane.in_channel):
                 lane.summon()
             timeout = run.terms.timeout or plan.timeout
             if timeout is not None or self._timeout is not None:
                 self._arm(timeout)
+            self.current = run
             self._begin(run)
             ctx = self.ctx = Context(self, run, plan.app) if needs_context else None
             value = await chain(run.data, ctx)
@@ -114,18 +112,21 @@ class Slot:
             run = value = ctx = None  # type: ignore[assignment]  # a parked slot must not keep them alive
             if perf_counter() > budget.until or clean.is_dirty():
                 await self._between_jobs(clean)
+                await checkpoint_if_cancelled()
 
     async def _between_jobs(self, clean: CleanContext) -> None:
         self.lane.available += 1
+        if self.lane.dispatcher.outcomes:
+            self.lane.dispatcher.wake()
         await (clean.reset() if clean.is_dirty() else self.lane.dispatcher.budget.renew())
         self.lane.available -= 1
 
     async def _park(self) -> bool:
-        """Wait until a run is queued. False if the lane closes first."""
+        """Wait until a run is ready. False if the lane closes first."""
         lane = self.lane
         if self._timeout is not None:
             self._arm(None)
-        while not lane.queued and not lane.closing:
+        while not lane.closing:
             await checkpoint_if_cancelled()
             lane.parked.append(self)
             try:
@@ -136,9 +137,9 @@ class Slot:
                     lane.available -= 1
                 else:
                     lane.parked.remove(self)
-            if not lane.queued:
-                lane.ran_dry()
-        return not lane.closing
+            if lane.ready or lane.refill():
+                return True
+        return False
 
     def _arm(self, timeout: float | None) -> None:
         now = self.lane.dispatcher.clock.trio_time()
@@ -152,10 +153,6 @@ class Slot:
     # The start and end of a run. A batch's slot overrides these.
 
     def _begin(self, run: Run) -> None:
-        self.current = run
-        self._enter(run)
-
-    def _enter(self, run: Run) -> None:
         dispatcher = self.lane.dispatcher
         if (other := dispatcher.running.setdefault(run.job_id, self)) is not self:
             # The job has a newer run, so the older one is certainly no longer ours.
@@ -164,17 +161,10 @@ class Slot:
         if Started in dispatcher.bus.wanted:
             dispatcher.reporter.tell(Started, run)
 
-    def _leave(self, outcome: Outcome) -> None:
-        lane, job_id = self.lane, outcome[0].job_id
-        running = lane.dispatcher.running
-        if running.get(job_id) is self:
-            del running[job_id]
-        lane.conclude(outcome)
-
     def _returned(self, run: Run, value: Any) -> None:
         outcome = self.lane.plan.judge.returned(run, value)
         self.current = None
-        self._leave(outcome)
+        self.lane.conclude(outcome, self)
         if self.ctx is not None:
             self._close_context(outcome)
 
@@ -192,7 +182,8 @@ class Slot:
         outcomes = [verdict(run) for run in self.members()]
         self.current = None
         for outcome in outcomes:
-            self._leave(outcome)
+            self.lane.conclude(outcome, self)
+        self.lane.dispatcher.wake()
         if self.ctx is not None:
             self._close_context(outcomes[0])
 

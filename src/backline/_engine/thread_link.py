@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -49,10 +48,8 @@ class Request:
 class ThreadLink(Link):
     inline = False
 
-    def __init__(
-        self, store: Store, member_id: str, now: Callable[[], float], owner: Owner, leases: Leases
-    ) -> None:
-        super().__init__(store, member_id, now, owner)
+    def __init__(self, store: Store, owner: Owner, leases: Leases) -> None:
+        super().__init__(store, owner)
         self._replies: deque[Reply] = deque()
         self._thread = StoreThread(store, self.member, leases, self._post)
         self._outbox: dict[Request, None] = {}

@@ -23,10 +23,10 @@ class Follower(Protocol):
 
 
 class Watchers:
-    def __init__(self, link: Link, timers: Timers) -> None:
+    def __init__(self, link: Link, timers: Timers, followers: dict[str, list[Follower]]) -> None:
         self._link = link
         self._timers = timers
-        self.followers: dict[str, list[Follower]] = {}
+        self.followers = followers
         self.stale: set[str] = set()
 
     def follow(self, job_id: str, follower: Follower) -> None:
@@ -67,7 +67,8 @@ class Watchers:
             follower.see(run)
 
     def close(self) -> None:
-        groups, self.followers = self.followers.values(), {}
+        groups = list(self.followers.values())
+        self.followers.clear()
         for group in groups:
             for follower in group:
                 follower.abandon()

@@ -1,8 +1,8 @@
 """The Store port: what a queue needs from the place that keeps its jobs. It is provisional.
 
 A store holds no policy. It does what has to be atomic, and each operation below is atomic by itself.
-The engine calls the memory store's operations inline. Any other store gets a thread, and the engine
-calls only `open`, `exchange` and `close` there.
+The engine calls a memory store inline. Any other store gets a thread, and the engine calls only `open`,
+`exchange` and `close` there.
 
 Terms used below:
 
@@ -59,6 +59,9 @@ class Member:
     clock: Callable[[], float]
     #: Quick, and safe from any thread.
     notify: Callable[[Notice], None]
+    #: The jobs that it waits for, kept up to date; None if unknown. While there are none, it needs no
+    #: notice of its own claims and outcomes, beyond the work that they free.
+    watched: Collection[str] | None = None
 
 
 class Ticket(NamedTuple):

@@ -24,6 +24,11 @@ class DetachedMemoryStore(MemoryStore):
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
+    def _guard(self, given: Run) -> Run | None:
+        run = self._ledger.jobs.get(given.job_id)
+        same = run is not None and run.seq == given.seq and run.lease == given.lease
+        return super()._guard(run) if run and same else None
+
     def _copy_out(self, stored: Run) -> Run:
         return stored.copy()
 
@@ -31,71 +36,60 @@ class DetachedMemoryStore(MemoryStore):
         stamp(given, stored)
 
     def add(self, runs: Sequence[Run], limits: Mapping[str, int]) -> Mapping[int, Run]:
-        with self._lock:
-            copies = [run.copy() for run in runs]
-            duplicates = super().add(copies, limits)
-            for index, (given, stored) in enumerate(zip(runs, copies, strict=True)):
-                if index not in duplicates:
-                    self._stamp(given, stored)
-            return {index: self._copy_out(known) for index, known in duplicates.items()}
+        copies = [run.copy() for run in runs]
+        duplicates = super().add(copies, limits)
+        for index, (given, stored) in enumerate(zip(runs, copies, strict=True)):
+            if index not in duplicates:
+                self._stamp(given, stored)
+        return {index: self._copy_out(known) for index, known in duplicates.items()}
 
     def claim(self, processor: str, limit: int, lease: Lease, last_chance: bool) -> Claimed:
-        with self._lock:
-            claimed = super().claim(processor, limit, lease, last_chance)
-            return claimed._replace(runs=list(map(self._copy_out, claimed.runs)))
+        claimed = super().claim(processor, limit, lease, last_chance)
+        return claimed._replace(runs=list(map(self._copy_out, claimed.runs)))
 
     def settle(self, outcomes: Sequence[Outcome]) -> Settled:
-        with self._lock:
-            guarded = [self._guard(given) for given, _, _ in outcomes]
-            settled = super().settle([(given, state, _storable(detail)) for given, state, detail in outcomes])
-            for index, ((given, _, detail), stored) in enumerate(zip(outcomes, guarded, strict=True)):
-                if stored is not None and index not in settled.refused:
-                    concluded = with_successor(stored)
-                    if isinstance(detail, Failure):
-                        concluded.failure = detail
-                    self._stamp(given, concluded)
-            return settled
+        guarded = [self._guard(given) for given, _, _ in outcomes]
+        settled = super().settle([(given, state, _storable(detail)) for given, state, detail in outcomes])
+        for index, ((given, _, detail), stored) in enumerate(zip(outcomes, guarded, strict=True)):
+            if stored is not None and index not in settled.refused:
+                concluded = with_successor(stored)
+                if isinstance(detail, Failure):
+                    concluded.failure = detail
+                self._stamp(given, concluded)
+        return settled
 
     def report(self, marks: Sequence[tuple[Run, ProgressMark]]) -> Collection[int]:
-        with self._lock:
-            refused = super().report(marks)
-            for given, _ in marks:
-                if (stored := self._guard(given)) is not None:
-                    self._stamp(given, stored)
-            return refused
+        refused = super().report(marks)
+        for given, _ in marks:
+            if (stored := self._guard(given)) is not None:
+                self._stamp(given, stored)
+        return refused
 
     def cancel(self, job_id: str) -> Changed:
-        with self._lock:
-            runs, doomed = super().cancel(job_id)
-            return Changed(list(map(self._copy_out, runs)), doomed)
+        runs, doomed = super().cancel(job_id)
+        return Changed(list(map(self._copy_out, runs)), doomed)
 
     def release(self, job_id: str) -> Run:
-        with self._lock:
-            return self._copy_out(super().release(job_id))
+        return self._copy_out(super().release(job_id))
 
     def retry(self, job_id: str) -> Run:
-        with self._lock:
-            return self._copy_out(super().retry(job_id))
+        return self._copy_out(super().retry(job_id))
 
     def get(self, job_ids: Sequence[str]) -> list[Run | None]:
-        with self._lock:
-            return [run and self._copy_out(run) for run in super().get(job_ids)]
+        return [run and self._copy_out(run) for run in super().get(job_ids)]
 
     def history(self, job_id: str) -> list[Run]:
-        with self._lock:
-            return list(map(self._copy_out, super().history(job_id)))
+        return list(map(self._copy_out, super().history(job_id)))
 
     def find(self, query: Query) -> list[Run]:
-        with self._lock:
-            return list(map(self._copy_out, super().find(query)))
+        return list(map(self._copy_out, super().find(query)))
 
     def reap(self, limit: int) -> Changed:
-        with self._lock:
-            stalled, doomed = super().reap(limit)
-            copies = list(map(self._copy_out, stalled))
-            for copy, run in zip(copies, stalled, strict=True):
-                copy.successor = run.successor and self._copy_out(run.successor)
-            return Changed(copies, doomed)
+        stalled, doomed = super().reap(limit)
+        copies = list(map(self._copy_out, stalled))
+        for copy, run in zip(copies, stalled, strict=True):
+            copy.successor = run.successor and self._copy_out(run.successor)
+        return Changed(copies, doomed)
 
 
 def with_successor(run: Run) -> Run:

@@ -11,7 +11,7 @@ import math
 
 import attrs
 
-from ..._model.run import Failure, Run, Tries, dependency_failure
+from ..._model.run import DEFAULT_TERMS, Failure, Run, Tries, dependency_failure
 from ..._model.states import (
     CANCELLED,
     FAILED,
@@ -49,16 +49,18 @@ class Ledger:
         self.deadlines: dict[Run, float] = {}
         self.graph = Graph(self.jobs)
         self.shared_shelves = (
-            {state: Shelf(capacity) for state in FINAL_STATES} if capacity < math.inf else None
+            {state: Shelf(self.jobs, capacity) for state in FINAL_STATES} if capacity < math.inf else None
         )
         self.seq = 0
+        #: Shelves to trim once the change is complete.
+        self.overfull: set[Shelf] = set()
         self.work: dict[str, None] = {}
         self.changed: list[str] = []
         self.revoked: list[str] = []
 
     def line(self, processor: str) -> Line:
         if (line := self.lines.get(processor)) is None:
-            shelves = self.shared_shelves or {state: Shelf() for state in FINAL_STATES}
+            shelves = self.shared_shelves or {state: Shelf(self.jobs) for state in FINAL_STATES}
             line = self.lines[processor] = Line(processor, shelves)
         return line
 
@@ -131,10 +133,14 @@ class Ledger:
     def _reopen(self, ended: Run) -> None:
         line = self.lines[ended.processor]
         line.counts[ended.state] -= 1
-        line.shelves[ended.state].remove(ended.job_id)
-        if node := self.graph.nodes.get(ended.job_id):
-            node.spared = False
+        self._unshelve(ended)
         self._archive(ended)
+
+    def _unshelve(self, run: Run) -> None:
+        if self.graph.nodes and (node := self.graph.nodes.get(run.job_id)) and node.spared:
+            node.spared = False
+        else:
+            self.lines[run.processor].shelves[run.state].remove(run.job_id)
 
     def _archive(self, run: Run) -> None:
         del self.jobs[run.job_id]
@@ -210,13 +216,17 @@ class Ledger:
     def _shelve(self, run: Run, line: Line, now: float) -> None:
         job_id, state, terms = run.job_id, run.state, run.terms
         line.counts[state] += 1
-        line.shelves[state].runs[job_id] = run
+        shelf = line.shelves[state]
+        shelf.ids.append(job_id)
+        shelf.room -= 1
         self.changed.append(job_id)
-        if terms.key is not None:
-            self._give_up_key(run, now)
-        if terms.after:
-            for parent in self.graph.unpin_parents(run):
+        if terms is not DEFAULT_TERMS:
+            if terms.key is not None:
+                self._give_up_key(run, now)
+            for parent in self.graph.unpin_parents(run) if terms.after else ():
                 self.lines[parent.processor].shelves[parent.state].put_oldest(parent)
+        if shelf.room < 0:
+            self.overfull.add(shelf)
 
     def _tell_dependents(self, run: Run, now: float, doomed: list[str]) -> None:
         if run.state is SUCCESS:
@@ -275,7 +285,7 @@ class Ledger:
     def drop(self, run: Run) -> bool:
         """Delete a job that was taken off its shelf, unless an unfinished job needs it."""
         job_id = run.job_id
-        if node := self.graph.nodes.get(job_id):
+        if self.graph.nodes and (node := self.graph.nodes.get(job_id)):
             if node.needed_by:
                 node.spared = True
                 return False
@@ -287,5 +297,5 @@ class Ledger:
         return True
 
     def remove(self, run: Run) -> bool:
-        self.lines[run.processor].shelves[run.state].remove(run.job_id)
+        self._unshelve(run)
         return self.drop(run)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from itertools import islice
 
 import attrs
@@ -23,6 +24,11 @@ from .ledger import Ledger
 from .line import CLOCK_TOLERANCE
 from .listing import Listing
 from .shelf import Shelf, age
+
+_NO_JOBS: dict[str, object] = {}
+_ALL_SETTLED = Settled((), ())
+# Twice as quick as the class's own constructor, which counts when runs are claimed one at a time.
+_claimed: Callable[[tuple[list[Run], float | None, bool]], Claimed] = partial(tuple.__new__, Claimed)
 
 
 class MemoryStore(port.Store):
@@ -54,19 +60,15 @@ class MemoryStore(port.Store):
         """Whether a worker or a lock's owner is known to be gone. Here, members cannot die alone."""
         return False
 
-    def _commit(self) -> None:
-        """End an operation that changed something."""
-        ledger = self._ledger
+    def _commit(self, routine: bool = False) -> None:
+        """End an operation that changed something. Claims and outcomes are `routine`."""
+        ledger, members = self._ledger, self._members
+        if routine and not ledger.work and len(members) == 1 and members[0].watched == _NO_JOBS:
+            ledger.changed.clear()
+            return
         notice = Notice(ledger.work, ledger.changed, ledger.revoked)
         ledger.work, ledger.changed, ledger.revoked = {}, [], []
         self.announce(notice)
-
-    def _trim(self, now: float) -> None:
-        ledger = self._ledger
-        if ledger.shared_shelves is not None:
-            for shelf in ledger.shared_shelves.values():
-                if len(shelf.runs) > shelf.capacity or shelf.named:
-                    shelf.trim(now, ledger.drop)
 
     def _latest(self, job_id: str) -> Run:
         if (run := self._ledger.jobs.get(job_id)) is None:
@@ -74,37 +76,34 @@ class MemoryStore(port.Store):
         return run
 
     def _guard(self, given: Run) -> Run | None:
-        run = self._ledger.jobs.get(given.job_id)
-        if run is None or run.state is not RUNNING:
-            return None
-        return run if run is given or (run.seq == given.seq and run.lease == given.lease) else None
+        """The stored run, if it is still under the claim that `given` came from."""
+        return given if given.state is RUNNING else None
 
     # Producers
 
     def add(self, runs: Sequence[Run], limits: Mapping[str, int]) -> Mapping[int, Run]:
-        with self._lock:
-            ledger, now = self._ledger, self._now()
-            for run in runs:
-                if limits or run.terms.after:
-                    self._check_admission(runs, limits)
-                    break
-            duplicates = {}
-            index = -1
-            for run in runs:
-                index += 1
-                run.arrive(now)
-                if run.terms is DEFAULT_TERMS:
-                    ledger.insert(run, now)
-                elif (known := ledger.duplicate_of(run)) is None:
-                    ledger.insert_with_terms(run, now)
-                else:
-                    duplicates[index] = known
-                    if run.terms.key is not None:
-                        known.data = run.data
-                        known.terms = attrs.evolve(known.terms, headers=run.terms.headers)
-            if ledger.work or ledger.changed:
-                self._commit()
-            return duplicates
+        ledger, now = self._ledger, self._now()
+        for run in runs:
+            if limits or run.terms.after:
+                self._check_admission(runs, limits)
+                break
+        duplicates = {}
+        index = -1
+        for run in runs:
+            index += 1
+            run.arrive(now)
+            if run.terms is DEFAULT_TERMS:
+                ledger.insert(run, now)
+            elif (known := ledger.duplicate_of(run)) is None:
+                ledger.insert_with_terms(run, now)
+            else:
+                duplicates[index] = known
+                if run.terms.key is not None:
+                    known.data = run.data
+                    known.terms = attrs.evolve(known.terms, headers=run.terms.headers)
+        if ledger.work or ledger.changed:
+            self._commit()
+        return duplicates
 
     def _check_admission(self, runs: Sequence[Run], limits: Mapping[str, int]) -> None:
         ledger = self._ledger
@@ -120,178 +119,166 @@ class MemoryStore(port.Store):
                 raise QueueFullError.of(run.processor, limits[run.processor])
 
     def advance(self, name: str, expected: str | None, value: str | None, runs: Sequence[Run]) -> Cursor:
-        with self._lock:
-            if value is not None and self._cursors.get(name) == expected:
-                self.add(runs, {})
-                self._cursors[name] = value
-            return Cursor(self._cursors.get(name), self._now())
+        if value is not None and self._cursors.get(name) == expected:
+            self.add(runs, {})
+            self._cursors[name] = value
+        return Cursor(self._cursors.get(name), self._now())
 
     # Workers
 
     def claim(self, processor: str, limit: int, lease: Lease, last_chance: bool) -> Claimed:
-        with self._lock:
-            ledger, now = self._ledger, self._now()
-            line = ledger.lines.get(processor)
-            if line is None or line.paused:
-                return Claimed([], None, False)
-            runs = line.take(limit, last_chance, now)
-            due_in = line.due_in(now)
-            line.ran_dry = due_in != 0
-            if runs:
-                for run in runs:
-                    run.begin(lease, now)
-                    ledger.changed.append(run.job_id)
-                    if run.terms.key is not None:
-                        ledger.begin_key(run)
-                line.counts[WAITING] -= len(runs)
-                line.counts[RUNNING] += len(runs)
-                if lease.seconds != math.inf:
-                    ledger.deadlines.update(dict.fromkeys(runs, now + lease.seconds))
-                self._commit()
-            return Claimed(runs, due_in, line.last_chance_waits())
+        ledger, now = self._ledger, self._now()
+        line = ledger.lines.get(processor)
+        if line is None or line.paused:
+            return Claimed([], None, False)
+        runs = line.take(limit, last_chance, now)
+        due_in = line.due_in(now)
+        line.ran_dry = due_in != 0
+        if runs:
+            changed = ledger.changed
+            for run in runs:
+                run.state, run.started_at, run.lease = RUNNING, now, lease
+                changed.append(run.job_id)
+                if run.terms.key is not None:
+                    ledger.begin_key(run)
+            line.counts[WAITING] -= len(runs)
+            line.counts[RUNNING] += len(runs)
+            if lease.seconds != math.inf:
+                ledger.deadlines.update(dict.fromkeys(runs, now + lease.seconds))
+            self._commit(True)
+        return _claimed((runs, due_in, line.last_chance_waits()))
 
     def settle(self, outcomes: Sequence[Outcome]) -> Settled:
-        with self._lock:
-            ledger, now = self._ledger, self._now()
-            refused: set[int] = set()
-            doomed: list[str] = []
-            handed_back = []
-            for index, (given, state, detail) in enumerate(outcomes):
-                if (run := self._guard(given)) is None:
-                    refused.add(index)
-                    ledger.end_lingering(given, now)
-                    continue
-                run.conclude(state, detail, now)
-                if state is WAITING and detail is None:
-                    handed_back.append(run)
-                else:
-                    ledger.leave_worker(run, now, doomed)
-            while handed_back:
-                ledger.hand_back(handed_back.pop())
-            self._commit()
-            self._trim(now)
-            return Settled(refused, doomed)
+        ledger, now = self._ledger, self._now()
+        refused: list[int] = []
+        doomed: list[str] = []
+        handed_back = []
+        guard = self._guard
+        index = -1
+        for given, state, detail in outcomes:
+            index += 1
+            if (run := guard(given)) is None:
+                refused.append(index)
+                ledger.end_lingering(given, now)
+                continue
+            run.conclude(state, detail, now)
+            if state is WAITING and detail is None:
+                handed_back.append(run)
+            else:
+                ledger.leave_worker(run, now, doomed)
+        while handed_back:
+            ledger.hand_back(handed_back.pop())
+        self._commit(True)
+        while ledger.overfull:
+            ledger.overfull.pop().trim(now, ledger.drop)
+        return Settled(set(refused), doomed) if refused or doomed else _ALL_SETTLED
 
     def report(self, marks: Sequence[tuple[Run, ProgressMark]]) -> Collection[int]:
-        with self._lock:
-            refused = set()
-            for index, (given, mark) in enumerate(marks):
-                if (run := self._guard(given)) is None:
-                    refused.add(index)
-                else:
-                    run.progress = mark
-                    self._ledger.changed.append(run.job_id)
-            self._commit()
-            return refused
+        refused = set()
+        for index, (given, mark) in enumerate(marks):
+            if (run := self._guard(given)) is None:
+                refused.add(index)
+            else:
+                run.progress = mark
+                self._ledger.changed.append(run.job_id)
+        self._commit()
+        return refused
 
     def renew(self, runs: Sequence[Run]) -> Mapping[int, port.Revocation]:
-        with self._lock:
-            ledger, now = self._ledger, self._now()
-            revoked: dict[int, port.Revocation] = {}
-            for index, given in enumerate(runs):
-                if (run := self._guard(given)) is None:
-                    stored = next((run for run in self._runs_of(given.job_id) if run.seq == given.seq), None)
-                    revoked[index] = "cancelled" if stored and stored.state is CANCELLED else "lease_lost"
-                    key = ledger.key_of(given)
-                    run = key.lingering if key else None
-                if run in ledger.deadlines and run.seq == given.seq and run.lease:
-                    ledger.deadlines[run] = now + run.lease.seconds
-            return revoked
+        ledger, now = self._ledger, self._now()
+        revoked: dict[int, port.Revocation] = {}
+        for index, given in enumerate(runs):
+            if (run := self._guard(given)) is None:
+                stored = next((run for run in self._runs_of(given.job_id) if run.seq == given.seq), None)
+                revoked[index] = "cancelled" if stored and stored.state is CANCELLED else "lease_lost"
+                key = ledger.key_of(given)
+                run = key.lingering if key else None
+            if run in ledger.deadlines and run.seq == given.seq and run.lease:
+                ledger.deadlines[run] = now + run.lease.seconds
+        return revoked
 
     # Control
 
     def cancel(self, job_id: str) -> Changed:
-        with self._lock:
-            run, now = self._latest(job_id), self._now()
-            if run.state in FINAL_STATES:
-                return Changed([], [])
-            doomed: list[str] = []
-            self._ledger.cancel(run, now, doomed)
-            self._commit()
-            self._trim(now)
-            return Changed([run], doomed)
+        run, now = self._latest(job_id), self._now()
+        if run.state in FINAL_STATES:
+            return Changed([], [])
+        doomed: list[str] = []
+        self._ledger.cancel(run, now, doomed)
+        self._commit()
+        while self._ledger.overfull:
+            self._ledger.overfull.pop().trim(now, self._ledger.drop)
+        return Changed([run], doomed)
 
     def release(self, job_id: str) -> Run:
-        with self._lock:
-            run, now = self._latest(job_id), self._now()
-            node = self._ledger.graph.nodes[job_id] if run.terms.after else None
-            if run.state is not PENDING or (node and not node.held):
-                raise port.not_held(run)
-            if node:
-                node.held = False
-            if not (node and node.unmet):
-                self._ledger.unblock(run, now)
-            self._commit()
-            return run
+        run, now = self._latest(job_id), self._now()
+        node = self._ledger.graph.nodes[job_id] if run.terms.after else None
+        if run.state is not PENDING or (node and not node.held):
+            raise port.not_held(run)
+        if node:
+            node.held = False
+        if not (node and node.unmet):
+            self._ledger.unblock(run, now)
+        self._commit()
+        return run
 
     def retry(self, job_id: str) -> Run:
-        with self._lock:
-            ledger, ended, now = self._ledger, self._latest(job_id), self._now()
-            if ended.state not in (FAILED, CANCELLED):
-                raise port.not_retryable(ended)
-            if (node := ledger.graph.nodes.get(job_id)) and node.broken:
-                raise port.parent_has_failed(ended)
-            if (key := ledger.key_of(ended)) and key.next is not None:
-                raise port.key_is_taken(ended)
-            run = ledger.retry(ended, now)
-            self._commit()
-            return run
+        ledger, ended, now = self._ledger, self._latest(job_id), self._now()
+        if ended.state not in (FAILED, CANCELLED):
+            raise port.not_retryable(ended)
+        if (node := ledger.graph.nodes.get(job_id)) and node.broken:
+            raise port.parent_has_failed(ended)
+        if (key := ledger.key_of(ended)) and key.next is not None:
+            raise port.key_is_taken(ended)
+        run = ledger.retry(ended, now)
+        self._commit()
+        return run
 
     def pause(self, processor: str, paused: bool) -> None:
-        with self._lock:
-            self._ledger.line(processor).paused = paused
-            self._ledger.work[processor] = None
-            self._commit()
+        self._ledger.line(processor).paused = paused
+        self._ledger.work[processor] = None
+        self._commit()
 
     # Reading
 
     def get(self, job_ids: Sequence[str]) -> list[Run | None]:
-        with self._lock:
-            return list(map(self._ledger.jobs.get, job_ids))
+        return list(map(self._ledger.jobs.get, job_ids))
 
     def history(self, job_id: str) -> list[Run]:
-        with self._lock:
-            return self._runs_of(job_id)
+        return self._runs_of(job_id)
 
     def _runs_of(self, job_id: str) -> list[Run]:
         latest = self._ledger.jobs.get(job_id)
         return [] if latest is None else [*self._ledger.earlier.get(job_id, ()), latest]
 
     def find(self, query: Query) -> list[Run]:
-        with self._lock:
-            matching = (
-                run
-                for run in self._listing.runs(query.beyond, query.newest_first)
-                if (not query.states or run.state in query.states)
-                and (query.processor is None or run.processor == query.processor)
-                and not (query.latest_only and self._ledger.jobs[run.job_id] is not run)
-            )
-            return list(islice(matching, query.limit))
+        matching = (
+            run
+            for run in self._listing.runs(query.beyond, query.newest_first)
+            if (not query.states or run.state in query.states)
+            and (query.processor is None or run.processor == query.processor)
+            and not (query.latest_only and self._ledger.jobs[run.job_id] is not run)
+        )
+        return list(islice(matching, query.limit))
 
     def busy(self, processors: Sequence[str], within: float) -> bool:
-        with self._lock:
-            now = self._now()
-            return any(
-                line.counts[RUNNING]
-                or line.lingering
-                or (not line.paused and line.has_more_to_come(now, within))
-                for line in filter(None, map(self._ledger.lines.get, processors))
-            )
+        now = self._now()
+        return any(
+            line.counts[RUNNING] or line.lingering or (not line.paused and line.has_more_to_come(now, within))
+            for line in filter(None, map(self._ledger.lines.get, processors))
+        )
 
     def overview(self) -> Overview:
-        with self._lock:
-            lines = self._ledger.lines.values()
-            return Overview(
-                now=self._now(),
-                counts={
-                    line.processor: Counts(*line.counts.values())
-                    for line in lines
-                    if any(line.counts.values())
-                },
-                paused=frozenset(line.processor for line in lines if line.paused),
-                cursors=dict(self._cursors),
-                locks={name: held[0] for name, held in self._locks.items() if self._is_valid(*held)},
-            )
+        lines = self._ledger.lines.values()
+        return Overview(
+            now=self._now(),
+            counts={
+                line.processor: Counts(*line.counts.values()) for line in lines if any(line.counts.values())
+            },
+            paused=frozenset(line.processor for line in lines if line.paused),
+            cursors=dict(self._cursors),
+            locks={name: held[0] for name, held in self._locks.items() if self._is_valid(*held)},
+        )
 
     # Upkeep
 
@@ -302,70 +289,65 @@ class MemoryStore(port.Store):
         return Expiry(self._ledger.deadlines[run] - now, run.lease.seconds)
 
     def expiry(self) -> Expiry | None:
-        with self._lock:
-            now = self._now()
-            return min((self._expiry_of(run, now) for run in self._ledger.deadlines), default=None)
+        now = self._now()
+        return min((self._expiry_of(run, now) for run in self._ledger.deadlines), default=None)
 
     def reap(self, limit: int) -> Changed:
-        with self._lock:
-            ledger, now = self._ledger, self._now()
-            expired = (run for run in ledger.deadlines if self._expiry_of(run, now).due_in <= CLOCK_TOLERANCE)
-            stalled: list[Run] = []
-            doomed: list[str] = []
-            for run in sorted(expired, key=lambda run: run.seq)[:limit]:
-                if run.state is CANCELLED:
-                    ledger.end_lingering(run, now)
-                else:
-                    run.stall(now)
-                    ledger.leave_worker(run, now, doomed)
-                    ledger.revoked.append(run.job_id)
-                    stalled.append(run)
-            if ledger.changed:
-                self._commit()
-            return Changed(stalled, doomed)
+        ledger, now = self._ledger, self._now()
+        expired = (run for run in ledger.deadlines if self._expiry_of(run, now).due_in <= CLOCK_TOLERANCE)
+        stalled: list[Run] = []
+        doomed: list[str] = []
+        for run in sorted(expired, key=lambda run: run.seq)[:limit]:
+            if run.state is CANCELLED:
+                ledger.end_lingering(run, now)
+            else:
+                run.stall(now)
+                ledger.leave_worker(run, now, doomed)
+                ledger.revoked.append(run.job_id)
+                stalled.append(run)
+        if ledger.changed:
+            self._commit()
+        return Changed(stalled, doomed)
 
     def _is_valid(self, lock: Lock, until: float) -> bool:
         return until > self._now() + CLOCK_TOLERANCE and not self.is_dead(lock.owner)
 
     def lock(self, name: str, owner: str, ttl: float, note: str) -> bool:
-        with self._lock:
-            self._locks = {name: held for name, held in self._locks.items() if self._is_valid(*held)}
-            if name in self._locks and self._locks[name][0].owner != owner:
-                return False
-            if ttl:
-                self._locks[name] = Lock(owner, note), self._now() + ttl
-            elif self._locks.pop(name, None):
-                self.announce(Notice(vacancy=True))
-            return bool(ttl)
+        self._locks = {name: held for name, held in self._locks.items() if self._is_valid(*held)}
+        if name in self._locks and self._locks[name][0].owner != owner:
+            return False
+        if ttl:
+            self._locks[name] = Lock(owner, note), self._now() + ttl
+        elif self._locks.pop(name, None):
+            self.announce(Notice(vacancy=True))
+        return bool(ttl)
 
     def prune(
         self, processor: str, state: JobState, max_age: float | None, max_count: int | None, limit: int
     ) -> Pruned:
-        with self._lock:
-            ledger, now = self._ledger, self._now()
-            shelf = ledger.line(processor).shelves[state]
-            count, oldest_first = shelf.of(processor)
-            excess = 0 if max_count is None else count - max_count
-            condemned: list[Run] = []
-            due_in: float | None = None
-            for run in oldest_first:
-                left = math.inf if max_age is None else max_age - age(run, now)
-                if len(condemned) >= excess and left > CLOCK_TOLERANCE:
-                    due_in = None if max_age is None else left
-                    break
-                # A shared shelf has just been read whole, so stopping early would only repeat that.
-                if len(condemned) == limit and shelf.capacity == math.inf:
-                    due_in = 0.0
-                    break
-                condemned.append(run)
-            return Pruned(sum(map(ledger.remove, condemned)), due_in)
+        ledger, now = self._ledger, self._now()
+        shelf = ledger.line(processor).shelves[state]
+        count, oldest_first = shelf.of(processor)
+        excess = 0 if max_count is None else count - max_count
+        condemned: list[Run] = []
+        due_in: float | None = None
+        for run in oldest_first:
+            left = math.inf if max_age is None else max_age - age(run, now)
+            if len(condemned) >= excess and left > CLOCK_TOLERANCE:
+                due_in = None if max_age is None else left
+                break
+            # A shared shelf has just been read whole, so stopping early would only repeat that.
+            if len(condemned) == limit and shelf.capacity == math.inf:
+                due_in = 0.0
+                break
+            condemned.append(run)
+        return Pruned(sum(map(ledger.remove, condemned)), due_in)
 
     def forget(self, job_ids: Sequence[str]) -> None:
-        with self._lock:
-            ledger = self._ledger
-            for job_id in job_ids:
-                if (run := ledger.jobs.get(job_id)) is not None and run.finished_at is not None:
-                    ledger.remove(run)
+        ledger = self._ledger
+        for job_id in job_ids:
+            if (run := ledger.jobs.get(job_id)) is not None and run.finished_at is not None:
+                ledger.remove(run)
 
     # Beyond the port: what only a store that bounds itself needs
 
@@ -374,11 +356,14 @@ class MemoryStore(port.Store):
         with self._lock:
             line = self._ledger.line(processor)
             if line.shelves is self._ledger.shared_shelves:
-                shared, line.shelves = line.shelves, {state: Shelf() for state in FINAL_STATES}
+                shared, line.shelves = (
+                    line.shelves,
+                    {state: Shelf(self._ledger.jobs) for state in FINAL_STATES},
+                )
                 for state, shelf in shared.items():
-                    for run in shelf.of(processor)[1]:
+                    for run in reversed(list(shelf.of(processor)[1])):
                         shelf.remove(run.job_id)
-                        line.shelves[state].runs[run.job_id] = run
+                        line.shelves[state].put_oldest(run)
 
     def restore(self, pruned: Run) -> None:
         """Take back an ended job that only a handle has kept, so that it can be a parent."""
