@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 
+import httpx
 import pytest
 
 import backline
@@ -244,3 +245,15 @@ def test_help_loads_nothing_heavy():
     )
     assert "worker" in done.stdout
     assert not {"rich", "apsw", "redis", "cattrs", "msgspec", "starlette"} & set(done.stderr.split())
+
+
+def test_web_serves_the_dashboard_until_a_signal(project):
+    job = project.client.add("mail")
+    server = project.start("web", "--port", "0", "--read-only")
+    url = re.search(r"http://127\.0\.0\.1:\d+", server.stdout.readline())[0]
+    assert job.job_id in httpx.get(f"{url}/jobs/{job.job_id}", trust_env=False).text
+    status, _, err = project.run("web", "--port", url.rpartition(":")[2])
+    assert (status, err.count("\n")) == (1, 1)
+    server.terminate()
+    assert server.communicate()[1] == ""
+    assert server.returncode == 0

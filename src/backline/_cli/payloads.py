@@ -64,7 +64,7 @@ def put_aside(path: str, spool: IO[bytes]) -> int:
             except ValidationError as error:
                 shown = line[:60].rstrip("\n") + ("..." if len(line) > 61 else "")
                 raise click.ClickException(
-                    f"line {number} of {name}, `{shown}`: {error}; nothing was added"
+                    f"line {number} of {name}: {error}: {shown} (nothing was added; give one payload a line)"
                 ) from None
             if not number % 1000:
                 show(read, size)
