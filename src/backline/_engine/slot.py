@@ -223,7 +223,9 @@ class Slot:
         return self.lane.plan.queue
 
     def cancel_reason(self) -> CancelReason | None:
-        return self._reason or ("timeout" if self._scope.cancel_called else None)
+        # Handlers ask from their threads too, where the scope's `cancel_called` raises.
+        overdue = self.lane.dispatcher.clock.trio_time() >= self._scope.deadline
+        return self._reason or ("timeout" if overdue else None)
 
     @property
     def deadline(self) -> float:
@@ -234,7 +236,7 @@ class Slot:
         ctx = self.ctx
 
         def move() -> None:
-            if self.ctx is ctx:
+            if self.ctx is ctx and not self._scope.cancel_called:
                 self._scope.deadline = deadline
                 # Equal to no timeout, so the next run sets its own.
                 self._timeout = math.nan
