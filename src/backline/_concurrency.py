@@ -123,11 +123,11 @@ def only_cancelled(error: BaseException) -> bool:
     return isinstance(error, trio.Cancelled)
 
 
-def is_interrupt(error: BaseException) -> bool:
-    """Whether this is trio or the user stopping the task, as opposed to a failure of its code."""
-    kinds = (trio.Cancelled, KeyboardInterrupt)
-    return (
-        error.subgroup(kinds) is not None
-        if isinstance(error, BaseExceptionGroup)
-        else isinstance(error, kinds)
-    )
+def must_propagate(error: BaseException) -> bool:
+    """Of what users' code raised: true for Ctrl-C and this task's cancellation, not for a stray `Cancelled`."""
+    if only_cancelled(error):
+        return trio.current_effective_deadline() == -math.inf
+    if isinstance(error, BaseExceptionGroup):
+        # A failure next to a `Cancelled` is still reported; the next checkpoint cancels the task again.
+        return error.subgroup(KeyboardInterrupt) is not None
+    return isinstance(error, KeyboardInterrupt)

@@ -13,7 +13,7 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar
 import trio
 
 from .. import events
-from .._concurrency import Budget, is_interrupt
+from .._concurrency import Budget, must_propagate
 from .._model import options
 from .._model.errors import LaggedError
 from ..events import Event, Progress
@@ -100,7 +100,7 @@ class Listener:
             self._log(error)
 
     def _log(self, error: BaseException) -> None:
-        if is_interrupt(error):
+        if must_propagate(error):
             raise error
         self._bus.logger.error("listener %r raised; no job is affected", self.function, exc_info=error)
 

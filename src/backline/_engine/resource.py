@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import outcome
 import trio
 
-from .._concurrency import is_interrupt, open_plain_nursery
+from .._concurrency import must_propagate, open_plain_nursery
 from .._model import options
 from .._model.policies import ExponentialDelay
 
@@ -114,7 +114,7 @@ async def serve_with_resource(slot: Slot) -> None:
                 except Exception as error:
                     crash = error
         except BaseException as error:
-            if is_interrupt(error):
+            if must_propagate(error):
                 raise
             if slot.current is not None:
                 # A task of the resource's own has failed and has taken the handler with it.

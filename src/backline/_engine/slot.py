@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
-from .._concurrency import CleanContext, Wakeup, is_interrupt
+from .._concurrency import CleanContext, Wakeup, must_propagate
 from .._contract.context import CancelReason, Context
 from .._contract.verdict import snoozes_in
 from .._model.run import Outcome, Run
@@ -79,7 +79,7 @@ class Slot:
                         cancelled = raised
                         raise
             except BaseException as raised:
-                if self.current is None or is_interrupt(raised):
+                if self.current is None or must_propagate(raised):
                     raise
                 error = raised
             if self.current is not None:

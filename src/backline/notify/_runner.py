@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import logging
-import math
 import traceback
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
@@ -13,7 +12,7 @@ from typing import Any
 import attrs
 import trio
 
-from .._concurrency import is_interrupt, only_cancelled
+from .._concurrency import must_propagate
 from .._model.result import Err
 
 TIMEOUT_CODE = "timeout"
@@ -52,7 +51,7 @@ class Runner:
                 return await self.process(ref, rule, force=force)
             raise _RunTimedOut(f"the run timed out after timeout={self.timeout:g} s")
         except BaseException as error:
-            if _must_propagate(error):
+            if must_propagate(error):
                 raise
             code = TIMEOUT_CODE if isinstance(error, _RunTimedOut) else self.failure_code
             issue = Issue(ref, rule, code, *_describe(error), exception=error)
@@ -67,7 +66,7 @@ class Runner:
             if inspect.isawaitable(reply := self.on_issue(issue)):
                 await reply
         except BaseException as error:
-            if _must_propagate(error):
+            if must_propagate(error):
                 raise
             self._log(issue, f"on_issue failed too:\n{_describe(error)[1]['traceback']}")
 
@@ -95,16 +94,6 @@ def as_async(process: Callable[..., object], concurrency: int) -> Callable[..., 
         return value
 
     return in_thread
-
-
-def _must_propagate(error: BaseException) -> bool:
-    """True for Ctrl-C and for a cancellation of this task, but not for a stray `Cancelled`."""
-    if only_cancelled(error):
-        return trio.current_effective_deadline() == -math.inf
-    if isinstance(error, BaseExceptionGroup):
-        # A failure next to a `Cancelled` is still reported; the next checkpoint cancels the task again.
-        return error.subgroup(KeyboardInterrupt) is not None
-    return is_interrupt(error)
 
 
 def _describe(error: BaseException) -> tuple[str, dict[str, str]]:
