@@ -86,11 +86,14 @@ class Lane:
         """The processor's task. It returns once the lane is closing and its slots have ended."""
         try:
             async with open_plain_nursery() as self._nursery:
-                self.hint()
-                while self.slots or not self.closing:
-                    await self._slot_left.wait()
+                try:
+                    self.hint()
+                    while self.slots or not self.closing:
+                        await self._slot_left.wait()
+                finally:
+                    # After a crash the nursery closes a turn before this task leaves it.
+                    self._nursery = None
         finally:
-            self._nursery = None
             self.slots.clear()
             self.parked.clear()
             self._free_indexes.clear()
@@ -232,13 +235,15 @@ class Lane:
 
     def summon(self) -> None:
         in_handlers = len(self.slots) - len(self.parked)
-        for _ in range(min(self.queued - self.opening, in_handlers or 1)):
+        queued = self.queued
+        for summoned in range(min(queued, in_handlers or 1)):
+            # A slot that is opening its resource counts against new ones only, since it may take for ever.
             if self.parked:
                 self._wake_slot()
-            elif len(self.slots) < self.concurrency and self._nursery and not self.closing:
-                self._start_slot(self._nursery)
-            else:
+            elif len(self.slots) == self.concurrency or summoned + self.opening >= queued:
                 break
+            elif self._nursery and not self.closing:
+                self._start_slot(self._nursery)
 
     def _wake_slot(self) -> None:
         self.available += 1
