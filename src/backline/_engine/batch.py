@@ -115,6 +115,13 @@ class BatchLane(Lane):
         bundle.members = {run.job_id: run for run in runs}
         super()._admit([bundle])
 
+    def recall(self, job_ids: Collection[str] | None) -> None:
+        was_due = self.queued
+        super().recall(job_ids)
+        # The rest have been gathered anew. With none left, this only stops the timer.
+        if was_due or not self._gathered:
+            self.flush()
+
     def _take_unstarted(self) -> list[Run]:
         bundles = [bundle for bundle in super()._take_unstarted() if isinstance(bundle, Bundle)]
         gathered, self._gathered = self._gathered.values(), {}
