@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from itertools import islice
 from time import perf_counter
 from typing import Any, Self
@@ -238,8 +238,9 @@ class Results:
         if unfinished and not link.closed:
             for entry in unfinished:
                 link.send("cancel", (entry.run.job_id,), self._cancelled)
-            # Calls are answered in order, so this waits for those.
-            with trio.move_on_after(CLEAN_UP_TIME, shield=True):
+            # Calls are answered in order, so this waits for those. They go through even if it does not.
+            deadline = min(trio.current_time() + CLEAN_UP_TIME, trio.current_effective_deadline())
+            with trio.move_on_at(deadline, shield=True), suppress(QueueClosedError):
                 await link.insist(Store.get, ())
 
     def _cancelled(self, answer: Any) -> None:
