@@ -83,7 +83,8 @@ class Pruner:
             self._job_ended(None)
 
     def _job_ended(self, run: Run | None) -> None:
-        if run is None:
+        # A child may have been all that kept its parents, of any processor.
+        if run is None or run.terms.after:
             for each in self._rules.values():
                 each.job_ended()
         elif rule := self._rules.get((run.processor, run.state)):
