@@ -163,7 +163,7 @@ class Queue:
 
     async def get_all_for_processor(self, name: Target) -> list[JobRecord]:
         """The runs of all its jobs, oldest first."""
-        return await self._lookup.find((), name)
+        return await self._lookup.find((), self._tracker.directory.route(name).name)
 
     async def find(
         self,
