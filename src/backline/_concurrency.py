@@ -42,6 +42,7 @@ class Wakeup:
         self.is_set = False
         self._task: trio.lowlevel.Task | None = None
 
+    @trio.lowlevel.enable_ki_protection
     def set(self) -> None:
         self.is_set = True
         if (task := self._task) is not None:

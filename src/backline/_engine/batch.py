@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 import attrs
+import trio
 
 from .._contract.codec import Convert
 from .._contract.context import CancelReason
@@ -29,6 +30,7 @@ class BatchSlot(Slot):
     _members: dict[str, Run]
     _revoked: set[str]
 
+    @trio.lowlevel.enable_ki_protection
     def _begin(self, run: Run) -> None:
         assert isinstance(run, Bundle)
         self._members, self._revoked = run.members, set()

@@ -91,6 +91,7 @@ class Listener:
             bus.busy.remove(self)
             bus.on_relief()
 
+    @trio.lowlevel.disable_ki_protection
     async def _deliver(self, item: Any) -> None:
         try:
             returned = self.function(item) if isinstance(item, Event) else item

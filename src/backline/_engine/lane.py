@@ -159,6 +159,7 @@ class Lane:
     def queued(self) -> int:
         return len(self.ready) + self.in_channel
 
+    @trio.lowlevel.enable_ki_protection
     def refill(self) -> bool:
         """For a slot that has found `ready` empty. Return whether there is a run in it now."""
         if not self.in_channel:
@@ -233,6 +234,7 @@ class Lane:
 
     # Slots
 
+    @trio.lowlevel.enable_ki_protection
     def summon(self) -> None:
         in_handlers = len(self.slots) - len(self.parked)
         queued = self.queued

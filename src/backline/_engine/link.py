@@ -187,6 +187,7 @@ class InlineLink(Link):
             answer = error
         then(answer)
 
+    @trio.lowlevel.enable_ki_protection
     async def _call(self, name: str, arguments: tuple[Any, ...], then: Then | None, patient: bool) -> Any:
         await trio.lowlevel.checkpoint()
         if self.closed:

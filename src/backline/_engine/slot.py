@@ -141,6 +141,7 @@ class Slot:
                 return True
         return False
 
+    @trio.lowlevel.enable_ki_protection
     def _arm(self, timeout: float | None) -> None:
         now = self.lane.dispatcher.clock.trio_time()
         if timeout is None:
@@ -152,6 +153,7 @@ class Slot:
 
     # The start and end of a run. A batch's slot overrides these.
 
+    @trio.lowlevel.enable_ki_protection
     def _begin(self, run: Run) -> None:
         dispatcher = self.lane.dispatcher
         if (other := dispatcher.running.setdefault(run.job_id, self)) is not self:
@@ -161,6 +163,7 @@ class Slot:
         if Started in dispatcher.bus.wanted:
             dispatcher.reporter.tell(Started, run)
 
+    @trio.lowlevel.enable_ki_protection
     def _returned(self, run: Run, value: Any) -> None:
         outcome = self.lane.plan.judge.returned(run, value)
         self.current = None
@@ -178,6 +181,7 @@ class Slot:
         else:
             self._end_with(lambda run: judge.timed_out(run, cancelled))
 
+    @trio.lowlevel.enable_ki_protection
     def _end_with(self, verdict: Callable[[Run], Outcome]) -> None:
         outcomes = [verdict(run) for run in self.members()]
         self.current = None

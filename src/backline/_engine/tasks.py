@@ -1,4 +1,9 @@
-"""The queue's own tasks, and how any task finds out which of them it runs under."""
+"""The queue's own tasks, and how any task finds out which of them it runs under.
+
+Ctrl-C must not strike them, or the dispatcher would be gone before the last write; trio passes it to the
+main task instead. Slots stay open to it, for the sake of a handler that never yields, and protect only the
+steps in which a run changes hands.
+"""
 
 from __future__ import annotations
 
@@ -45,9 +50,11 @@ class Background:
         #: The slot or listener that each such task is.
         self.roles: dict[trio.lowlevel.Task, object] = {}
 
+    @trio.lowlevel.enable_ki_protection
     def spawn(self, function: Callable[[], Awaitable[object]], name: str) -> BackgroundTask:
         task = BackgroundTask()
 
+        @trio.lowlevel.enable_ki_protection
         async def shielded() -> None:
             try:
                 with task._scope:
@@ -99,6 +106,7 @@ class Pulse:
         self._waiting = False
         self._lot = trio.lowlevel.ParkingLot()
 
+    @trio.lowlevel.enable_ki_protection
     def fire(self) -> None:
         self.count += 1
         if self._waiting:

@@ -41,6 +41,7 @@ MAX_PAYLOAD_BYTES = 16 * 2**20
 
 
 @asynccontextmanager
+@trio.lowlevel.enable_ki_protection
 async def open_queue(
     processors: Routes = (),
     *,
@@ -137,6 +138,7 @@ def _wire(serde: Serde, max_payload_bytes: int) -> Wire:
 
 
 @asynccontextmanager
+@trio.lowlevel.enable_ki_protection
 async def _open_dispatcher(
     store: Store,
     lease: Lease,

@@ -175,6 +175,7 @@ class Worker:
         if self._ending:
             raise QueueClosedError
 
+    @trio.lowlevel.enable_ki_protection
     def start(self) -> None:
         self._check_open()
         if self.running:
@@ -192,6 +193,7 @@ class Worker:
             self._service_tasks.append(dispatcher.background.spawn(reaper._run, "reaper"))
         dispatcher.bus.emit(QueueStarted())
 
+    @trio.lowlevel.enable_ki_protection
     def stop(self) -> None:
         if not self.running:
             return
