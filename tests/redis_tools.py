@@ -47,7 +47,7 @@ async def double(number: int) -> int:
 
 
 async def work_through(store, *faults, jobs_between=30):
-    """Add and run jobs without a pause while each fault strikes in turn, then check every one of them."""
+    """Add and run jobs without a pause while each fault strikes in turn, check them all, and count them."""
     jobs, successes, is_over = [], Counter(), False
     listeners = {backline.events.Succeeded: lambda event: successes.update([event.record.job_id])}
 
@@ -79,3 +79,4 @@ async def work_through(store, *faults, jobs_between=30):
         (job.job_id, "success", 2 * number) for number, job in jobs
     )
     assert successes == Counter(job.job_id for _, job in jobs)
+    return len(jobs)

@@ -268,9 +268,9 @@ async def test_a_sentinel_failover_under_load_loses_nothing(pair, sentinel, caus
         wait_until(lambda: sentinel.sentinels[0].sentinel_master("jobs")["port"] == replica.port)
 
     with sentinel.master_for("jobs") as client:
-        await work_through(RedisStore(client), fail_over)
+        accepted = await work_through(RedisStore(client), fail_over)
     with opened(replica.url) as store:
-        assert store.overview().counts["double"].success >= 60
+        assert store.overview().counts["double"].success == accepted
 
 
 def test_a_write_is_not_answered_until_the_required_replicas_have_it(pair):

@@ -79,7 +79,8 @@ local function add_one(index, id, payload, shape, stamps)
   local more = run.more
   write('HSET', PAYLOADS, field_of(id, more.edition), payload)
   if run.state ~= WAITING or more.number then
-    stamps[#stamps + 1] = {index, run.state, more.number or 1, more.culprit or false, tally.seq - expected_seq}
+    local revived = tally.seq - expected_seq
+    stamps[#stamps + 1] = {index, run.state, more.number or 1, more.culprit or false, revived}
   end
 end
 

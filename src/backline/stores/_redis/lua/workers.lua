@@ -12,7 +12,8 @@ function operations.claim(processor, limit, lease, last_chance)
   if last_chance and limit > 0 and line.on_last_chance > 0 then
     line.on_last_chance = line.on_last_chance - take(PREFIX .. 'last:' .. processor, 1, runs)
   end
-  line.in_line = line.in_line - take(PREFIX .. 'line:' .. processor, math.min(limit - #runs, line.in_line), runs)
+  local wanted = math.min(limit - #runs, line.in_line)
+  line.in_line = line.in_line - take(PREFIX .. 'line:' .. processor, wanted, runs)
   local wait, last_chance_waits = due_in(line), line.on_last_chance > 0
   -- Nobody need wake for runs that came and went within this call.
   if wait == NEVER and not last_chance_waits then work[processor] = nil end
