@@ -171,10 +171,13 @@ class Folder:
     def read(self, place: str, name: str) -> bytes:
         """A job file that is gone reads as an empty one."""
         try:
-            with open(self.path(place, name), "rb", buffering=0) as file:
-                return file.readall()
+            fd = os.open(self.path(place, name), os.O_RDONLY)
         except FileNotFoundError:
             return b""
+        try:
+            return read_range(fd, 0, os.lseek(fd, 0, os.SEEK_END))
+        finally:
+            os.close(fd)
 
     def replace(self, path: str, content: bytes, *, sync: bool = False) -> None:
         try:

@@ -15,7 +15,6 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import filterfalse
 
 import msgspec
 
@@ -126,8 +125,8 @@ class Inbox:
 
     def _scan(self, spool: Spool) -> Iterable[str]:
         names = os.listdir(self._folder.path("pending", ""))
-        others = list(filterfalse(jobfile.looks_like_ours, names))
-        # Working out every name is slow, and is needed only if a stranger's file is named like ours.
+        others = [name for name in names if name[jobfile.DOT_BEFORE_HASH] != "."]
+        # Working out every name is slow, and is needed only if a stranger's file passed for ours.
         if len(names) - len(others) != spool.replica.count_pending_files():
             others = list(set(names).difference(spool.replica.pending_files()))
         return filter(is_candidate, others)

@@ -28,6 +28,7 @@ FOLDER_OF = {
     CANCELLED: "cancelled",
 }
 LONGEST_SLUG = 64
+DOT_BEFORE_HASH = slice(-38, -37)
 #: Raised for text that is not the JSON which was asked for.
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
