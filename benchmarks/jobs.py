@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import gc
 import statistics
 import subprocess
@@ -197,6 +198,8 @@ async def bytes_for_a_waiting_job(jobs: int = 200_000) -> float:
 
 
 def import_time(module: str) -> float:
+    # As an installer does, and as trio has had done.
+    compileall.compile_dir(backline.__path__[0], quiet=1)
     code = f"from time import perf_counter as now; t = now(); import {module}; print(now() - t)"
     return (
         statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))

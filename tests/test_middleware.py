@@ -188,6 +188,27 @@ async def test_a_tagged_exception_can_be_a_declared_error(store):
     assert (type(error.error), error.error.user, error.error.tag) == (NotFound, "7", "NotFound")
 
 
+async def test_a_plain_exception_can_be_a_declared_error(store):
+    class Missing(Exception):
+        def __init__(self, *, user):
+            super().__init__(f"no user {user}")
+            self.user = user
+
+    error = await failure_of(processor.errors(Missing)(lambda: Err(Missing(user="7"))), store=store)
+    assert (type(error.error), error.error.user, str(error.error)) == (Missing, "7", "no user 7")
+
+
+async def test_middleware_judges_every_job_of_a_batch_by_its_own_headers(store):
+    @processor.use(authenticate)(batch=backline.Batch(10))
+    async def double(numbers: list[int]) -> list[int]:
+        return [2 * number for number in numbers]
+
+    async with open_queue([double], store=store) as queue:
+        users = ["root", "root", "7", "root"]
+        jobs = await queue.add_all(double.job(1, headers={"user": user}) for user in users)
+        assert [(await job.wait()).state for job in jobs] == ["success", "success", "failed", "success"]
+
+
 async def test_a_declared_error_is_plain_data_where_the_processor_is_not_known(tmp_path):
     url = f"sqlite:///{tmp_path}/jobs.db"
     handler = processor.errors(Forbidden)(lambda: Err(Forbidden("7")))

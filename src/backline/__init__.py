@@ -1,8 +1,9 @@
 """An event-driven, actor-style job framework for trio."""
 
-from . import events, result, stores
-from ._client import Client, ClientJob, connect
-from ._contract.asyncapi import generate_asyncapi
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from . import events, stores
 from ._contract.builder import ProcessorBuilder, processor
 from ._contract.context import Context
 from ._contract.middleware import CallNext, Middleware, middleware, pipe
@@ -38,8 +39,33 @@ from ._model.workers import WorkerInfo
 from ._queue import Queue, open_queue, open_reaper
 from ._services.overview import CronSchedule, QueueOverview
 from ._services.reaper import Reaper, ReaperStatistics
-from ._services.telemetry import MetricsConfig, TelemetryConfig
-from .notify import Issue, NotifyQueue, NotifyStatistics, open_notify_queue
+
+# What a program with one queue never uses is loaded when it is first named.
+if _TYPE_CHECKING:
+    from . import result
+    from ._client import Client, ClientJob, connect
+    from ._contract.asyncapi import generate_asyncapi
+    from ._services.telemetry import MetricsConfig, TelemetryConfig
+    from .notify import Issue, NotifyQueue, NotifyStatistics, open_notify_queue
+else:
+    _ON_DEMAND = {
+        "._client": ("Client", "ClientJob", "connect"),
+        "._contract.asyncapi": ("generate_asyncapi",),
+        "._services.telemetry": ("MetricsConfig", "TelemetryConfig"),
+        ".notify": ("Issue", "NotifyQueue", "NotifyStatistics", "open_notify_queue"),
+    }
+
+    def __getattr__(name):
+        if name in ("notify", "result", "testing"):
+            return _import_module(f".{name}", __name__)
+        for module, names in _ON_DEMAND.items():
+            if name in names:
+                return globals().setdefault(name, getattr(_import_module(module, __name__), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Batch",

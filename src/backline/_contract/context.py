@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
     from .._queue import Queue
 
-    AppT = TypeVar("AppT", default=Any)
+    # Through an alias, or mypy takes a bare `Context` for a handler that it cannot type.
+    _Anything: TypeAlias = Any
+    AppT = TypeVar("AppT", default=_Anything)
 else:
     from typing import TypeVar
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -116,13 +117,27 @@ def returned_error(failure: Failure, declared: tuple[type, ...]) -> Any:
     if failure.error is not None:
         return failure.error
     for kind in declared:
-        if error_name(kind) == failure.kind and (shape := shape_of(kind)):
+        if error_name(kind) != failure.kind:
+            continue
+        if _is_plain_exception(kind) and isinstance(failure.details, dict):
+            # Its __init__ may take anything, so it is filled in as pickle would.
+            error = kind.__new__(kind)  # type: ignore[call-overload]
+            vars(error).update(failure.details)
+            error.args = tuple(vars(error).pop("args", ()))
+            return error
+        if shape := shape_of(kind):
             with suppress(ValidationError):
                 return shape.load(failure.details)
     return failure.message if failure.details is None else failure.details
 
 
+def _is_plain_exception(kind: type) -> bool:
+    return issubclass(kind, BaseException) and not (attrs.has(kind) or dataclasses.is_dataclass(kind))
+
+
 def _plain(declared_error: Any) -> Any:
+    if _is_plain_exception(type(declared_error)):
+        return to_plain({**vars(declared_error), "args": declared_error.args})
     with suppress(ValidationError, TypeError):
         if shape := shape_of(type(declared_error)):
             return shape.dump(declared_error)

@@ -18,6 +18,8 @@ from .dispatcher import Dispatcher
 from .lane import Lane, Plan
 from .slot import Slot
 
+_TRACING_HEADERS = frozenset({"traceparent", "tracestate", "baggage", "x-created-at"})
+
 
 class Bundle(Run):
     """Stands for its first run, with the payloads of all as its data."""
@@ -72,10 +74,15 @@ class BatchLane(Lane):
 
     slot_type = BatchSlot
 
-    def __init__(self, plan: Plan, dispatcher: Dispatcher, batch: Batch, load: Convert) -> None:
+    def __init__(
+        self, plan: Plan, dispatcher: Dispatcher, batch: Batch, load: Convert, *, by_headers: bool
+    ) -> None:
         super().__init__(plan, dispatcher)
         self._batch = batch
         self._load = load
+        # Middleware sees one job's headers. If it trusts them, they must be those of the whole batch.
+        self._by_headers = by_headers
+        self._headers: dict[str, str] = {}
         self.capacity *= batch.size
         self._gathered: dict[str, tuple[Run, Any]] = {}
 
@@ -96,6 +103,13 @@ class BatchLane(Lane):
                 continue
             if older := self._gathered.pop(run.job_id, None):
                 self._hand_back([older[0]])
+            if self._by_headers:
+                headers = {
+                    name: value for name, value in run.terms.headers.items() if name not in _TRACING_HEADERS
+                }
+                if headers != self._headers:
+                    self.flush()
+                    self._headers = headers
             self._gathered[run.job_id] = run, payload
             if len(self._gathered) == self._batch.size:
                 self.flush()

@@ -163,11 +163,10 @@ class Worker:
             queue=self.queue,
             parent_results=self.tracker.parent_results,
         )
-        return (
-            BatchLane(plan, self.dispatcher, processor.batch, load)
-            if processor.batch
-            else Lane(plan, self.dispatcher)
-        )
+        if processor.batch is None:
+            return Lane(plan, self.dispatcher)
+        by_headers = bool(processor.middleware or settings.middleware or settings.create_context)
+        return BatchLane(plan, self.dispatcher, processor.batch, load, by_headers=by_headers)
 
     # Starting and stopping
 

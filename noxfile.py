@@ -1,0 +1,76 @@
+"""`nox` checks everything that needs only Python. The other sessions are run by name."""
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.default_venv_backend = "venv"
+
+PYPROJECT = nox.project.load_toml("pyproject.toml")
+
+
+def install(session: nox.Session, *groups: str) -> None:
+    session.install(".[otel,redis,web]", *nox.project.dependency_groups(PYPROJECT, *groups))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on all code, and the direction of imports."""
+    session.install(*nox.project.dependency_groups(PYPROJECT, "lint"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "src"})
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Strict mypy on the source, and what mypy and pyright make of the public types."""
+    install(session, "types")
+    session.run("mypy")
+    session.run("mypy", "tests/typing")
+    session.run("pyright", "tests/typing")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """pytest, which also runs the examples in the docs. Arguments after `--` go to it."""
+    install(session, "test")
+    # Many tests wait for other processes, so more workers than cores pays.
+    session.run("pytest", "-q", "-rs", "-n", "4", *session.posargs)
+
+
+@nox.session
+def asyncapi(session: nox.Session) -> None:
+    """The official parser on generated AsyncAPI documents. Needs Node and npm."""
+    session.install(".")
+    session.run("python", "tests/asyncapi/check.py", str(session.cache_dir / "asyncapi"))
+
+
+@nox.session
+def browser(session: nox.Session) -> None:
+    """The dashboard in a real browser. Needs `chromium` on PATH."""
+    install(session, "browser")
+    session.run("pytest", "-q", "tests/browser/flows.py", *session.posargs)
+
+
+@nox.session
+def simulate(session: nox.Session) -> None:
+    """10,000 seeds of the fault simulation."""
+    install(session, "test")
+    session.run(
+        "pytest", "-q", "-n", "auto", "tests/simulation", *session.posargs, env={"BACKLINE_SEEDS": "10000"}
+    )
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Many jobs through many SIGKILLs, and millions in memory. Needs `redis-server`."""
+    install(session, "test")
+    session.run("python", "-m", "tests.soak", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Backline beside its peers. Arguments after `--` choose the suites; see `-- --help`."""
+    install(session, "bench")
+    session.run("python", "-m", "benchmarks", *session.posargs)
