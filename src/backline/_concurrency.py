@@ -125,7 +125,7 @@ def only_cancelled(error: BaseException) -> bool:
 
 
 def must_propagate(error: BaseException) -> bool:
-    """Of what users' code raised: true for Ctrl-C and this task's cancellation, not for a stray `Cancelled`."""
+    """True for Ctrl-C and for a cancellation of this task, but not for a stray `Cancelled`."""
     if only_cancelled(error):
         return trio.current_effective_deadline() == -math.inf
     if isinstance(error, BaseExceptionGroup):

@@ -40,7 +40,7 @@ class BatchSlot(Slot):
             super()._begin(member)
 
     def members(self) -> Collection[Run]:
-        return () if self.current is None else self._members.values()
+        return self.current.members.values() if isinstance(self.current, Bundle) else ()
 
     def run_of(self, job_id: str) -> Run:
         return self._members[job_id]

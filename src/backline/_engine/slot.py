@@ -96,13 +96,14 @@ class Slot:
             # Nothing but a deadline or an interruption cancels this scope.
             if self._timeout is not None or self._reason is not None:
                 await checkpoint_if_cancelled()
-            run = ready.popleft()
+            # Not `popleft`: Ctrl-C can strike as a call returns, when nobody would hold the run.
+            run = self.current = ready[0]
+            del ready[0]
             if not lane.available and (ready or lane.in_channel):
                 lane.summon()
             timeout = run.terms.timeout or plan.timeout
             if timeout is not None or self._timeout is not None:
                 self._arm(timeout)
-            self.current = run
             self._begin(run)
             ctx = self.ctx = Context(self, run, plan.app) if needs_context else None
             value = await chain(run.data, ctx)

@@ -148,6 +148,7 @@ class Tracker:
         finally:
             watchers.unfollow(following.job_id, following)
 
+    @trio.lowlevel.enable_ki_protection
     async def wait_for_news(self, following: Following) -> None:
         if following.run is None or following.done:
             await following.news.wait()
