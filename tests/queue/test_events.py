@@ -64,9 +64,11 @@ async def test_an_event_comes_once_its_change_is_stored_and_only_from_the_queue_
     async def check(event):
         states.append((await producer.get_by_run_id(event.record.run_id)).state)
 
-    async with open_queue(store=store, start=False, listeners={events.Event: by_producer}) as producer:
-        async with open_queue([echo], store=store, listeners={events.Succeeded: check, events.Added: check}):
-            await producer.add("echo", 1)
+    async with (
+        open_queue(store=store, start=False, listeners={events.Event: by_producer}) as producer,
+        open_queue([echo], store=store, listeners={events.Succeeded: check, events.Added: check}),
+    ):
+        await producer.add("echo", 1)
     assert (states, by_producer.names) == (["success"], ["added"])
 
 
