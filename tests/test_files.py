@@ -192,6 +192,14 @@ def test_checkpoints_and_restarts_change_no_answer(root, monkeypatch, seed):
     compare(100 + seed, lambda: FileStore(root))
 
 
+def test_a_release_that_leaves_the_job_pending_reaches_other_processes(client, connect):
+    client.add(job("parent"), job("child", after=("parent",), held=True))
+    client.call("release", "child")
+    other = connect()
+    other.succeed("parent")
+    assert other.states("child") == "waiting"
+
+
 def test_the_journal_stays_bounded_and_an_idle_handle_catches_up(client, connect, root):
     idle = connect()
     for index in range(40):

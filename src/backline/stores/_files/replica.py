@@ -33,7 +33,8 @@ from .jobfile import FOLDER_OF, Bodies, Damaged
 from .journal import encode
 
 _LARGEST_CLAIM = 32 * 1024 * 1024
-_ALWAYS_CHANGE = frozenset({"settle", "renew", "pause"})
+# The others change nothing without touching a job, a lock or a cursor.
+_ALWAYS_CHANGE = frozenset({"settle", "renew", "release", "pause"})
 _DAMAGED = Failure(
     JobErrorCode.VALIDATION_ERROR,
     "the job's file was damaged or removed; whatever it held is kept as the payload, so add the job again",
