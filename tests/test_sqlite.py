@@ -310,6 +310,13 @@ def test_a_payload_that_was_edited_into_another_type_is_claimed_as_bytes(path, c
     assert [run.data for run in client.claim().runs] == [b"1", data, b"3"]
 
 
+def test_times_are_read_back_to_the_last_digit(connect):
+    runs = [job(str(n), delay=n / 7) for n in range(50)]
+    connect().add(*runs)
+    stored = connect().find()
+    assert [(it.created_at, it.run_at) for it in stored] == [(it.created_at, it.run_at) for it in runs]
+
+
 def test_the_size_levels_off_under_steady_load_with_pruning(path, connect):
     def size_after(rounds):
         with closing(connect()) as client:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import attrs
 
@@ -113,12 +114,13 @@ class Intake:
             if row.payload is not None:
                 tables.touch(row)
             tables.set_payload(row, run.data)
-        known = {row.seq: row for rows in found if isinstance(rows, dict) for row in rows.values()}
+        known = {row.seq: row for rows in found if rows and isinstance(rows, dict) for row in rows.values()}
         runs = dict(zip(known, tables.runs_of(list(known.values())), strict=True)) if known else {}
-        return [
-            {index: runs[row.seq].copy() for index, row in rows.items()} if isinstance(rows, dict) else rows
-            for rows in found
-        ]
+        answers: list[Any] = found
+        for rows in answers:
+            if rows and isinstance(rows, dict):
+                rows.update({index: runs[row.seq].copy() for index, row in rows.items()})
+        return answers
 
 
 def _run_at(terms: Terms, now: float) -> float:

@@ -2,6 +2,7 @@
 -- statement takes a whole batch, as a JSON array or as $ROWS, and answers with one row of JSON.
 -- $ROWS is a VALUES list of parameters, padded with rows of NULL so that few lengths need preparing.
 -- CROSS JOIN and INDEXED BY fix the plans. OR FAIL spares a statement journal: any error rolls back all.
+-- Times pass through JSON exactly only because SQLite writes 17 digits, which 3.53 did not yet do.
 -- A name in braces stands for the statement of that name.
 
 -- name: given
@@ -27,6 +28,8 @@ PRAGMA synchronous = FULL;
 PRAGMA fullfsync = ON;
 PRAGMA temp_store = MEMORY;
 PRAGMA cache_size = -16000;
+-- A sync costs more while the log grows than once it is being reused, so it is kept short.
+PRAGMA wal_autocheckpoint = 400;
 PRAGMA journal_size_limit = 16777216;
 
 -- Processors
