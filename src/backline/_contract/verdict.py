@@ -157,7 +157,11 @@ def _summary(error: BaseException) -> str:
 
 
 def _trace(error: BaseException) -> str:
-    lines = traceback.TracebackException.from_exception(error, max_group_width=100).format()
+    frames = error.__traceback__
+    # Every traceback would start with the same frames of the slot and the chain.
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("backline."):
+        frames = frames.tb_next
+    lines = traceback.TracebackException(type(error), error, frames, max_group_width=100).format()
     return _text("".join(lines), LONGEST_TRACEBACK)
 
 
