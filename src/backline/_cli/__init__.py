@@ -9,7 +9,7 @@ import sys
 
 import click
 
-from .._concurrency import is_interrupt
+from .._concurrency import must_propagate
 from . import adding, control, reading, serving
 from .mistakes import describe
 from .terminal import note
@@ -36,7 +36,7 @@ def main() -> None:
         error.show()
         sys.exit(error.exit_code)
     except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
-        if isinstance(error, click.Abort) or is_interrupt(error):
+        if isinstance(error, click.Abort) or must_propagate(error):
             sys.exit(128 + signal.SIGINT)
         if os.environ.get("BACKLINE_TRACEBACK"):
             raise
