@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 # With this many outcomes that the store will not take, claiming more would only pile them up.
 MOST_UNSETTLED = 100
+ADDS_PASS_FOR = 0.002
 
 
 class Dispatcher:
@@ -88,6 +89,8 @@ class Dispatcher:
         self._unsettled: list[Outcome] = []
         self._settling: deque[list[Outcome]] = deque()
         self._refusals = 0
+        self._adding = self._was_adding = False
+        self._pass_until = 0.0
         # At most one run on its last chance is held: the run, or the lane whose claim may bring one.
         self._last_chance: Run | Lane | None = None
         self._want_last_chance: set[Lane] = set()
@@ -95,7 +98,8 @@ class Dispatcher:
     async def run(self) -> None:
         link = self.link
         while True:
-            await self._wakeup.wait(self.timers.next)
+            if not link.linger():
+                await self._wakeup.wait(self.timers.next)
             if link.collect():
                 self.answered.fire()
                 # Let the tasks just woken make their next calls, so that these share one commit.
@@ -105,6 +109,9 @@ class Dispatcher:
             while self.leases.revoked:
                 self.revoke(*self.leases.revoked.popleft())
             self.flush()
+            if not link.ready:
+                # Whatever has asked for an exchange is in this one, or must wait for its answer.
+                self._wakeup.is_set = False
 
     @property
     def settled(self) -> bool:
@@ -133,8 +140,29 @@ class Dispatcher:
     def flush(self) -> None:
         self.timers.fire()
         if self.link.ready and not self.link.closed:
-            self.exchange()
+            if not self._lets_adds_pass():
+                self.exchange()
             self.link.dispatch()
+
+    def expect(self, processor: str) -> None:
+        """An add is about to be sent to a blocking store. Claiming in the same exchange saves a commit."""
+        self._adding = True
+        if (lane := self.lanes.get(processor)) and not lane.hinted:
+            lane.hint()
+
+    def _lets_adds_pass(self) -> bool:
+        """Whether to leave outcomes and claims to the next exchange, which this one's answer sets off.
+
+        A task that adds job after job waits for each exchange, and they are quicker with only the add.
+        """
+        streak, self._was_adding, self._adding = self._was_adding and self._adding, self._adding, False
+        if self.link.inline:
+            return False
+        now = self.clock.trio_time()
+        if streak and now < self._pass_until and not self.link.idle:
+            return True
+        self._pass_until = now + ADDS_PASS_FOR
+        return False
 
     @trio.lowlevel.enable_ki_protection
     def exchange(self) -> None:
@@ -142,6 +170,10 @@ class Dispatcher:
             self._send_progress()
         if outcomes := self.outcomes:
             self.outcomes = []
+            if not self.link.inline:
+                # An outcome may free a dependent or a key, and a claim that rides along costs no commit.
+                for lane in self.due:
+                    lane.hinted = True
             self._settle(outcomes)
         if doubted := self._doubted:
             self._doubted = []

@@ -142,6 +142,8 @@ class Intake:
             return await self._submit_when_room(runs, limits, wait)
         link = self._link
         if self._add_inline is None:
+            if runs:
+                self._dispatcher.expect(runs[0].processor)
             return await link.call(Store.add, runs, limits, then=partial(self.added, runs))
         await checkpoint_if_cancelled()
         if link.closed:

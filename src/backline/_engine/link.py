@@ -99,6 +99,10 @@ class Link(ABC):
         """Whether, too, no call is waiting for the next."""
         return True
 
+    def linger(self) -> bool:
+        """Block for a moment if an answer is about to come. Return whether there is one to collect."""
+        return False
+
     def dispatch(self) -> None:  # noqa: B027 - an inline link has nothing held back
         """Start an exchange with the calls made since the last."""
 

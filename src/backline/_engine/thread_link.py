@@ -9,12 +9,15 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import attrs
 import outcome
 import trio
 
+from .._concurrency import Budget
 from .._model.errors import QueueClosedError, StoreError
 from ..stores.port import Call, Notice, Store, Ticket
 from .leases import Leases
@@ -56,6 +59,8 @@ class ThreadLink(Link):
         self._sent: list[Request] = []
         self._sent_at = 0.0
         self._tickets = 0
+        self._is_quick = self._lingering = False
+        self._doorbell: SimpleQueue[None] = SimpleQueue()
         self._failures = 0
         self._last_error: Exception | None = None
 
@@ -82,7 +87,22 @@ class ThreadLink(Link):
 
     def _post(self, reply: Reply) -> None:
         self._replies.append(reply)
-        self.soon(self._owner.wake)
+        if self._lingering:
+            self._doorbell.put(None)
+        else:
+            self.soon(self._owner.wake)
+
+    def linger(self) -> bool:
+        # Going to sleep in trio and being woken costs a quick store a third of its time. So a loop with
+        # nothing else to run waits on the spot, for no longer than one of its tasks may go without yielding.
+        if self._sent and self._is_quick and not trio.lowlevel.current_statistics().tasks_runnable:
+            self._doorbell = SimpleQueue()
+            self._lingering = True
+            with suppress(Empty):
+                if not self._replies:
+                    self._doorbell.get(timeout=Budget.SECONDS)
+            self._lingering = self._is_quick = False
+        return bool(self._replies)
 
     def send(self, name: str, arguments: tuple[Any, ...], then: Then) -> None:
         self._outbox[Request((name, arguments), then)] = None
@@ -123,6 +143,7 @@ class ThreadLink(Link):
         answered = False
         while self._replies:
             reply = self._replies.popleft()
+            self._is_quick = reply.took < Budget.SECONDS and reply.answers is not None
             if reply.took > OUTAGE or reply.error or self._failures:
                 self.recovered_at = trio.current_time()
             for notice in reply.notices:

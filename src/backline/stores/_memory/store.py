@@ -108,11 +108,18 @@ class MemoryStore(port.Store):
     def _check_admission(self, runs: Sequence[Run], limits: Mapping[str, int]) -> None:
         ledger = self._ledger
         earlier: set[str] = set()
+        keys: set[tuple[str, str]] = set()
         for run in runs:
             for parent_id in run.terms.after:
                 if parent_id not in earlier:
                     self._latest(parent_id)
-            earlier.add(run.job_id)
+            # A job that merges into another is never stored under its own id, so it cannot be a parent.
+            if (key := run.terms.key) is None or not (
+                (run.processor, key) in keys or ledger.duplicate_of(run)
+            ):
+                earlier.add(run.job_id)
+            if key is not None:
+                keys.add((run.processor, key))
             limit, line = limits.get(run.processor), ledger.lines.get(run.processor)
             full = limit is not None and line is not None and line.counts[WAITING] >= limit
             if full and not (run.terms.held or run.terms.after or ledger.duplicate_of(run)):
