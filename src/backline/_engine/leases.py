@@ -41,11 +41,11 @@ class Leases:
         return [run for run, until in self._valid_until.copy().items() if until <= now]
 
     def is_fresh(self, run: Run) -> bool:
-        """Whether enough of its lease is left to start it."""
-        return self._valid_until.get(run, 0.0) - self.now() > self.seconds / RENEWALS_IN_A_LEASE / 2
+        """Whether enough of its lease is left to start it: more than the watchdog may sleep."""
+        return self._valid_until.get(run, 0.0) - self.now() > self.seconds / RENEWALS_IN_A_LEASE
 
-    def next_expiry(self) -> float:
-        return min(self._valid_until.copy().values(), default=math.inf)
+    def next_expiry(self, after: float) -> float:
+        return min((until for until in self._valid_until.copy().values() if until > after), default=math.inf)
 
     def sending(self, ticket: Ticket) -> None:
         if ticket != self._ticket:
@@ -91,7 +91,8 @@ class Leases:
             self._renew_at = min(self._renew_at, self.now() + min(self.seconds / 10, 1))
             return
         for index, run in enumerate(runs):
-            # A revoked run stays, since a cancelled one holds its key until it is settled.
-            self._valid_until[run] = self._renewing_since + self.seconds
             if index in answer:
+                # It is still renewed, since a cancelled run holds its key until it is settled.
                 self.revoked.append((run, answer[index]))
+            else:
+                self._valid_until[run] = self._renewing_since + self.seconds

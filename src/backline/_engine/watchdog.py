@@ -18,8 +18,7 @@ async def watch_leases(dispatcher: Dispatcher) -> None:
         for run in leases.expired():
             dispatcher.revoke(run, "lease_lost")
         quiet_since = _warn_of_hangs(dispatcher, quiet_since, now)
-        tick, expiry = now + leases.seconds / RENEWALS_IN_A_LEASE, leases.next_expiry()
-        await trio.sleep_until(expiry if now < expiry < tick else tick)
+        await trio.sleep_until(min(now + leases.seconds / RENEWALS_IN_A_LEASE, leases.next_expiry(now)))
 
 
 def _warn_of_hangs(
