@@ -30,7 +30,10 @@ class Watchers:
         self.stale: set[str] = set()
 
     def follow(self, job_id: str, follower: Follower) -> None:
-        self.followers.setdefault(job_id, []).append(follower)
+        if self._link.closed:
+            follower.abandon()
+        else:
+            self.followers.setdefault(job_id, []).append(follower)
 
     def unfollow(self, job_id: str, follower: Follower) -> None:
         group = self.followers.get(job_id, [])

@@ -1,0 +1,128 @@
+"""Answers that come late and leases that cannot be kept, on virtual time and a scripted store."""
+
+import math
+
+import pytest
+import trio
+
+import backline
+from backline._engine import thread_link
+from backline._engine.store_thread import Courier
+from backline.stores._memory.detached import DetachedMemoryStore
+
+LEASE = 30
+
+
+class Script(DetachedMemoryStore):
+    """It renews leases only if `renews`. Its next answer with a claim, and each to an add, take a while."""
+
+    renews = False
+    claim_takes = add_takes = 0
+
+    def renew(self, runs):
+        if not self.renews:
+            raise backline.StoreError("as scripted")
+        return super().renew(runs)
+
+
+@pytest.fixture
+async def store(monkeypatch, nursery):
+    class StoreTask(Courier):
+        async def start(self):
+            self._store.open(self._member)
+            self._send, self._receive = trio.open_memory_channel(math.inf)
+            nursery.start_soon(self._main)
+
+        def submit(self, calls, ticket):
+            self._send.send_nowait((calls, ticket))
+
+        async def stop(self, *, wait):
+            self._store.close(self._member)
+
+        async def _main(self):
+            while True:
+                item = None
+                with trio.move_on_after(0.5):
+                    item = await self._receive.receive()
+                if item:
+                    reply = self.exchange(*item)
+                    if any(getattr(answer, "runs", None) for answer in reply.answers):
+                        seconds, self._store.claim_takes = self._store.claim_takes, 0
+                        await trio.sleep(seconds)
+                    if any(name == "add" for name, _ in item[0]):
+                        await trio.sleep(self._store.add_takes)
+                    self._post(reply)
+                self.renew_if_due()
+
+    monkeypatch.setattr(thread_link, "StoreThread", StoreTask)
+    return Script()
+
+
+@backline.processor(concurrency=2)
+async def long(name, ctx):
+    """Notes when it starts and when it is interrupted, and then is slow to return."""
+    ctx.app.append((name, ctx.run_id, trio.current_time()))
+    try:
+        await trio.sleep(2 * LEASE)
+    except trio.Cancelled:
+        ctx.app.append((name, ctx.cancel_reason, trio.current_time()))
+        with trio.CancelScope(shield=True):
+            await trio.sleep(LEASE)
+
+
+def open_worker(store, log):
+    return backline.open_queue([long], store=store, app=log, reaper=False, visibility_timeout=LEASE, grace=0)
+
+
+def lost_at(log):
+    return {name: at for name, what, at in reversed(log) if what == "lease_lost"}
+
+
+async def test_a_lost_run_that_lingers_does_not_delay_the_interruption_of_the_next(store, autojump_clock):
+    async with open_worker(store, log := []) as queue:
+        await queue.add(long, "first")
+        await trio.sleep(1)
+        await queue.add(long, "second")
+        await trio.sleep(1.5 * LEASE)
+        queue.stop()
+    assert lost_at(log) == pytest.approx({"first": LEASE, "second": LEASE + 1})
+
+
+@pytest.mark.parametrize("claim_takes", [15, 19, 23])
+async def test_a_run_whose_claim_came_late_does_not_outlast_its_lease(store, claim_takes, autojump_clock):
+    async with open_worker(store, log := []) as queue:
+        await queue.add(long, "first")
+        await trio.sleep(1)
+        store.claim_takes = claim_takes
+        with pytest.raises(backline.StoreError):
+            await queue.add(long, "late", job_id="late")
+        await trio.sleep(LEASE)
+        started = next(at for name, _, at in log if name == "late")
+        claimed = 1 if claim_takes < LEASE * 2 / 3 else started
+        await trio.sleep(LEASE)
+        queue.stop()
+    assert lost_at(log)["late"] == pytest.approx(claimed + LEASE)
+
+
+async def test_a_run_that_was_reaped_while_its_claim_was_on_the_way_never_starts(store, autojump_clock):
+    store.renews = True
+    async with open_worker(store, log := []) as queue, backline.open_reaper(store):
+        await queue.add(long, "job", job_id="job", delay=1)
+        store.claim_takes = 2 * LEASE
+        await queue.job("job").wait()
+    assert [what for _, what, _ in log] == ["job~run2"]
+
+
+async def test_a_map_whose_add_is_answered_as_the_queue_closes_is_told(store, autojump_clock):
+    async def read(queue):
+        with pytest.raises(backline.QueueClosedError):
+            async with queue.map("elsewhere", [1]) as results:
+                await anext(results)
+
+    store.add_takes = 1
+    # trio picks which of the two tasks hears the answer first.
+    for _ in range(20):
+        with trio.fail_after(LEASE):
+            async with trio.open_nursery() as readers, backline.open_queue(store=store, start=False) as queue:
+                readers.start_soon(read, queue)
+                await trio.sleep(0.5)
