@@ -55,7 +55,7 @@ else:
         ".notify": ("Issue", "NotifyQueue", "NotifyStatistics", "open_notify_queue"),
     }
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name in ("notify", "result", "testing"):
             return _import_module(f".{name}", __name__)
         for module, names in _ON_DEMAND.items():
@@ -63,7 +63,7 @@ else:
                 return globals().setdefault(name, getattr(_import_module(module, __name__), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-    def __dir__():
+    def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
 

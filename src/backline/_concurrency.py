@@ -80,9 +80,10 @@ class CleanContext:
         context = self._task.context
         if len(context) != self._size:
             return True
-        for variable, value in self._values:  # noqa: SIM110 - any() would cost a generator for each run
-            if context.get(variable) is not value:
-                return True
+        if self._size:
+            for variable, value in self._values:  # any() would cost a generator for each run
+                if context.get(variable) is not value:
+                    return True
         return False
 
     async def reset(self) -> None:

@@ -228,6 +228,7 @@ async def test_register_takes_a_router_and_refuses_a_name_twice():
 async def test_a_queue_serves_only_the_named_queues_but_adds_to_all(store):
     uploads = backline.processor.queue("uploads", name="resize")(echo.handler)
     async with open_queue([echo, uploads], store=store, queues=["uploads"]) as queue:
+        assert queue.served == ("resize",)
         other = await queue.add(echo, 1)
         assert await (await queue.add(uploads, 2)).result() == 2
         await queue.drain()

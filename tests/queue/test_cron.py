@@ -158,6 +158,7 @@ async def test_a_schedule_registered_later_fires_and_announces_its_jobs(autojump
         queue.register(tick)
         await trio.sleep(21)
     assert (runs, len(added)) == ([(120, 120)], 1)
+    assert added[0].record.coalesce_key is None
 
 
 async def ticks_of_four_skewed_workers(store, count):

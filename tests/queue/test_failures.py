@@ -1,8 +1,10 @@
 """Failures, retries, snoozes and timeouts."""
 
 import logging
+import re
 import socket
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -49,6 +51,21 @@ async def test_an_exception_is_recorded_with_its_traceback(store):
     assert (record.state, record.error_code, record.result) == ("failed", "PROCESSOR_EXCEPTION", None)
     assert "bad luck" in record.error_message
     assert "raise ValueError(message)" in record.traceback
+
+
+@pytest.mark.parametrize("resource", [None, nullcontext])
+async def test_a_threads_traceback_holds_only_the_users_frames(resource):
+    async def outer(ctx, call_next):
+        return await call_next()
+
+    @backline.processor(resource=resource, retry=ONCE)
+    def in_thread():
+        raise ValueError
+
+    for middleware, functions in ([], ["in_thread"]), ([outer], ["outer", "in_thread"]):
+        async with open_queue([in_thread], middleware=middleware) as queue:
+            record = await (await queue.add(in_thread)).wait()
+        assert re.findall(r", in (\w+)\n", record.traceback) == functions
 
 
 async def test_the_handlers_exception_is_the_cause_on_the_memory_store():

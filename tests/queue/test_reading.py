@@ -1,5 +1,7 @@
 """Job handles, records and look-ups."""
 
+from collections import Counter
+
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
@@ -12,6 +14,20 @@ from tests.queue.tools import AT_ONCE, Gate, broken, collect, echo, state
 @backline.processor(retry=AT_ONCE)
 async def second_time(value, ctx):
     return value if ctx.attempt == 2 else Err("first time")
+
+
+async def test_a_record_names_its_parents_and_its_key_in_every_run(store):
+    async with open_queue([second_time], store=store) as queue:
+        first = await queue.add(second_time, 1, coalesce_key="doc:7")
+        second = await queue.add(second_time, 2)
+        child = await queue.add(second_time, 3, after=[second, first.run_id])
+        await queue.drain()
+        runs = [(run.job_id, run.after, run.coalesce_key) for run in await queue.find()]
+    assert Counter(runs) == {
+        (first.job_id, (), "doc:7"): 2,
+        (second.job_id, (), None): 2,
+        (child.job_id, (second.job_id, first.job_id), None): 2,
+    }
 
 
 def test_states_and_error_codes_are_strings():

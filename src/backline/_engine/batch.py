@@ -84,14 +84,13 @@ class BatchLane(Lane):
         self._by_headers = by_headers
         self._headers: dict[str, str] = {}
         self.capacity *= batch.size
-        self._gathered: dict[str, tuple[Run, Any]] = {}
 
     def room(self) -> int:
         if not self.accepting or self._nursery is None:
             return 0
         in_handlers = sum(slot.current is not None for slot in self.slots)
         free = self.concurrency - self.resting - in_handlers - self.queued
-        return free * self._batch.size - len(self._gathered)
+        return free * self._batch.size - len(self.gathered)
 
     def _admit(self, runs: list[Run]) -> None:
         for run in runs:
@@ -101,7 +100,7 @@ class BatchLane(Lane):
                 self.conclude(self.plan.judge.raised(run, error))
                 self.dispatcher.wake()
                 continue
-            if older := self._gathered.pop(run.job_id, None):
+            if older := self.gathered.pop(run.job_id, None):
                 self._hand_back([older[0]])
             if self._by_headers:
                 headers = {
@@ -110,17 +109,17 @@ class BatchLane(Lane):
                 if headers != self._headers:
                     self.flush()
                     self._headers = headers
-            self._gathered[run.job_id] = run, payload
-            if len(self._gathered) == self._batch.size:
+            self.gathered[run.job_id] = run, payload
+            if len(self.gathered) == self._batch.size:
                 self.flush()
-        if self._gathered:
+        if self.gathered:
             self.dispatcher.timers.call_in(self._batch.max_wait, self.flush)
 
     def flush(self) -> None:
         self.dispatcher.timers.cancel(self.flush)
-        if not self._gathered:
+        if not self.gathered:
             return
-        gathered, self._gathered = self._gathered.values(), {}
+        gathered, self.gathered = self.gathered.values(), {}
         runs = [run for run, _ in gathered]
         first = runs[0]
         timeouts = [run.terms.timeout or self.plan.timeout or float("inf") for run in runs]
@@ -135,17 +134,13 @@ class BatchLane(Lane):
         was_due = self.queued
         super().recall(job_ids)
         # The rest have been gathered anew. With none left, this only stops the timer.
-        if was_due or not self._gathered:
+        if was_due or not self.gathered:
             self.flush()
 
     def _take_unstarted(self) -> list[Run]:
         bundles = [bundle for bundle in super()._take_unstarted() if isinstance(bundle, Bundle)]
-        gathered, self._gathered = self._gathered.values(), {}
+        gathered, self.gathered = self.gathered.values(), {}
         return [
             *(run for bundle in bundles for run in bundle.members.values()),
             *(run for run, _ in gathered),
         ]
-
-    @property
-    def in_flight(self) -> int:
-        return self.held - len(self._gathered)

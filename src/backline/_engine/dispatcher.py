@@ -70,6 +70,8 @@ class Dispatcher:
         self.watchers = Watchers(self.link, self.timers, self.followers)
         #: Fires whenever the store, a lane or a listener may have moved on.
         self.changed = Pulse()
+        #: Fires when a lane has nothing in flight.
+        self.lull = Pulse()
         #: Fires when a blocking store has answered an exchange, even one that changed nothing.
         self.answered = Pulse()
         #: Fires when a lock or a worker's claims may be free to take.
@@ -79,6 +81,7 @@ class Dispatcher:
         #: Counts the changes that this queue has made.
         self.own_changes = 0
         self.budget = Budget()
+        self.last_to_start: Slot | None = None
         self.lanes: dict[str, Lane] = {}
         #: Lanes to look at in the next exchange.
         self.due: dict[Lane, None] = {}
@@ -86,6 +89,8 @@ class Dispatcher:
         self.running: dict[str, Slot] = {}
         self._progressed: deque[tuple[Context[Any], Collection[Run]]] = deque()
         self._doubted: list[Run] = []
+        # Word of a cancel can overtake the answer to the claim that brings the run.
+        self._doubted_early: dict[Lane, list[Collection[str] | None]] = {}
         self._unsettled: list[Outcome] = []
         self._settling: deque[list[Outcome]] = deque()
         self._refusals = 0
@@ -135,6 +140,7 @@ class Dispatcher:
         self.watchers.close()
         self.bus.close()
         self.changed.fire()
+        self.lull.fire()
         await self.link.close()
 
     def flush(self) -> None:
@@ -187,6 +193,8 @@ class Dispatcher:
                     if last_chance:
                         self._last_chance = lane
                     self.link.send("claim", (lane.name, room, self.lease, last_chance), lane.on_claimed)
+                if lane.held == len(lane.gathered):
+                    self.lull.fire()
         if self.watchers.stale:
             self.watchers.refresh()
 
@@ -224,6 +232,8 @@ class Dispatcher:
             answer = Claimed([], None, False)
         runs, due_in, last_chance_waits = answer
         self.changed.fire()
+        if self._doubted_early:
+            self._confirm_overtaken(lane, runs)
         if due_in == 0:
             lane.hinted = True
         elif due_in is not None:
@@ -319,9 +329,18 @@ class Dispatcher:
         for lane in self.lanes.values():
             if lane.held:
                 lane.recall(job_ids)
+            if lane.claiming:
+                self._doubted_early.setdefault(lane, []).append(job_ids)
         for job_id in self.running if job_ids is None else job_ids:
             if slot := self.running.get(job_id):
                 self.confirm(slot.run_of(job_id))
+
+    def _confirm_overtaken(self, lane: Lane, runs: list[Run]) -> None:
+        doubts = self._doubted_early.pop(lane, [])
+        any_job, named = None in doubts, {job_id for job_ids in doubts for job_id in job_ids or ()}
+        for run in runs:
+            if any_job or run.job_id in named:
+                self.confirm(run)
 
     def confirm(self, run: Run) -> None:
         self._doubted.append(run)

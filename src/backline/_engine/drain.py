@@ -17,6 +17,10 @@ async def drain(dispatcher: Dispatcher, grace: float) -> None:
     horizon = trio.current_time() + grace
     await trio.lowlevel.checkpoint()
     while not dispatcher.link.closed:
+        # Waking at every change of a busy queue would only slow it.
+        if any(lane.in_flight for lane in dispatcher.lanes.values()):
+            await dispatcher.lull.wait()
+            continue
         seen = dispatcher.changed.count
         if _is_quiet(dispatcher):
             own_changes = dispatcher.own_changes

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import gc
 import graphlib
-import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import count
 from time import perf_counter
 from types import MappingProxyType
 from typing import Any
@@ -29,19 +26,12 @@ from ..stores import MemoryStore
 from ..stores.port import Store
 from .deadlock import enclosing_slot
 from .directory import Route
+from .ids import job_ids
 from .instruments import Instruments
 from .job import DuplicateJob, Job
 from .link import InlineLink
 from .terms import parents_in, terms_from
 from .tracker import Tracker
-
-_DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
-
-
-def new_member_id() -> str:
-    """The time, so that a store's new ids sit together in its index, and 46 random bits."""
-    number = int(time.time()) * 36**9 + int.from_bytes(os.urandom(8)) % 36**9
-    return "".join(_DIGITS[number // 36**place % 36] for place in reversed(range(15)))
 
 
 class Intake:
@@ -49,19 +39,18 @@ class Intake:
         self._tracker = tracker
         self._dispatcher = tracker.dispatcher
         self._link = tracker.link
+        self._wanted = self._dispatcher.bus.wanted
         self._route = tracker.directory.route
         self._instruments = instruments
         self._add_inline: Callable[[Sequence[Run], Mapping[str, int]], Mapping[int, Run]] | None = (
             self._link.operations["add"] if isinstance(self._link, InlineLink) else None
         )
         self._budget = Budget()
-        self._id_prefix, self._numbers = f"{self._dispatcher.lease.worker}-", count(1)
+        self._ids = job_ids(self._dispatcher.lease.worker)
+        self.new_id = self._ids.__next__
         #: Once jobs have parents, a new one may have failed from the start.
         self._has_parents = False
         self._turnstiles: dict[str, trio.StrictFIFOLock] = {}
-
-    def new_id(self) -> str:
-        return f"{self._id_prefix}{next(self._numbers)}"
 
     async def add(self, target: object, data: Any, options: Mapping[str, Any], wait: bool) -> Job[Any]:
         route = self._route(target)
@@ -84,9 +73,8 @@ class Intake:
         except ValidationError as error:
             raise _of_item(len(payloads), error) from None
         with _collector_paused():
-            name, prefix, tracker = route.name, self._id_prefix, self._tracker
-            numbered = zip(payloads, self._numbers, strict=False)
-            runs = [Run(f"{prefix}{number}", name, data, terms) for data, number in numbered]
+            name, tracker = route.name, self._tracker
+            runs = [Run(job_id, name, data, terms) for data, job_id in zip(payloads, self._ids, strict=False)]
             jobs: list[Job[Any]] = [Job(tracker, run) for run in runs]
         for index, known in (await self.submit(runs, route.limits, wait)).items():
             jobs[index] = DuplicateJob(tracker, known)
@@ -140,23 +128,25 @@ class Intake:
         """Store the runs, and return the duplicates among them. `Cancelled` means that none was stored."""
         if wait is not False and (limits or wait is not True):
             return await self._submit_when_room(runs, limits, wait)
-        link = self._link
+        link, reported = self._link, self._has_parents or Added in self._wanted
         if self._add_inline is None:
             if runs:
                 self._dispatcher.expect(runs[0].processor)
-            return await link.call(Store.add, runs, limits, then=partial(self.added, runs))
+            return await link.call(
+                Store.add, runs, limits, then=partial(self.added, runs) if reported else None
+            )
         await checkpoint_if_cancelled()
         if link.closed:
             raise QueueClosedError
         duplicates = self._add_inline(runs, limits)
-        if Added in self._dispatcher.bus.wanted or self._has_parents:
+        if reported:
             self.added(runs, duplicates)
         if perf_counter() > self._budget.until:
             await self._budget.renew()
         return duplicates
 
     def added(self, runs: Sequence[Run], duplicates: Mapping[int, Run]) -> None:
-        reporter, wanted = self._dispatcher.reporter, Added in self._dispatcher.bus.wanted
+        reporter, wanted = self._dispatcher.reporter, Added in self._wanted
         for index, run in enumerate(runs):
             if (wanted or run.state is FAILED) and index not in duplicates:
                 reporter.tell(Added, run)

@@ -71,6 +71,8 @@ class Lane:
         self.accepting = self.closing = False
         #: Runs claimed and not yet concluded, and those of them that are still in the channel.
         self.held = self.in_channel = 0
+        #: Runs held for a fuller batch, with their payloads, by job id.
+        self.gathered: dict[str, tuple[Run, Any]] = {}
         self._received = self._sampled = self._received_when_checked = 0
         self.slots: set[Slot] = set()
         self.parked: list[Slot] = []
@@ -91,14 +93,17 @@ class Lane:
                     while self.slots or not self.closing:
                         await self._slot_left.wait()
                 finally:
-                    # After a crash the nursery closes a turn before this task leaves it.
-                    self._nursery = None
+                    self.going_down()
         finally:
             self.slots.clear()
             self.parked.clear()
             self._free_indexes.clear()
             self.available = self.opening = self.resting = 0
             self.give_back()
+
+    def going_down(self) -> None:
+        """Take no more work and start no more slots. A slot that crashes knows a turn before the lane."""
+        self._nursery = None
 
     # Getting work
 
@@ -291,4 +296,4 @@ class Lane:
     @property
     def in_flight(self) -> int:
         """Runs that are in a handler or about to be."""
-        return self.held
+        return self.held - len(self.gathered)

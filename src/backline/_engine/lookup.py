@@ -85,4 +85,5 @@ class Lookup:
                 while more:
                     pruned = await self._call(Store.prune, name, state, age, None, PAGE)
                     removed, more = removed + pruned.removed, pruned.due_in == 0
+        self._tracker.read_ahead.clear()
         return removed

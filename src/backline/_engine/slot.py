@@ -35,6 +35,7 @@ class Slot:
     def __init__(self, lane: Lane, index: int) -> None:
         self.lane = lane
         self.index = index
+        self._judge = lane.plan.judge
         self.wakeup = Wakeup()
         #: Taken off the lane's `parked` list and counted as available, but not yet awake.
         self.summoned = False
@@ -58,6 +59,9 @@ class Slot:
         lane.dispatcher.background.roles[task] = self
         try:
             await (self.serve() if lane.plan.processor.resource is None else serve_with_resource(self))
+        except BaseException:
+            lane.going_down()
+            raise
         finally:
             del lane.dispatcher.background.roles[task]
             if self.current is not None:
@@ -89,8 +93,8 @@ class Slot:
                 await self._between_jobs(clean)
 
     async def _work(self, clean: CleanContext) -> None:
-        lane = self.lane
-        plan, budget, ready = lane.plan, lane.dispatcher.budget, lane.ready
+        lane, dispatcher = self.lane, self.lane.dispatcher
+        plan, budget, ready = lane.plan, dispatcher.budget, lane.ready
         chain, needs_context = plan.chain, plan.needs_context
         while ready or lane.refill() or await self._park():
             # Nothing but a deadline or an interruption cancels this scope.
@@ -105,13 +109,18 @@ class Slot:
             if timeout is not None or self._timeout is not None:
                 self._arm(timeout)
             self._begin(run)
-            ctx = self.ctx = Context(self, run, plan.app) if needs_context else None
-            value = await chain(run.data, ctx)
-            if ctx is not None and ctx._heeded:
-                return
+            dispatcher.last_to_start = self
+            if needs_context:
+                self.ctx = Context(self, run, plan.app)
+                value = await chain(run.data, self.ctx)
+                if self.ctx._heeded:
+                    return
+            else:
+                value = await chain(run.data, None)
             self._returned(run, value)
-            run = value = ctx = None  # type: ignore[assignment]  # a parked slot must not keep them alive
-            if perf_counter() > budget.until or clean.is_dirty():
+            run = value = None  # type: ignore[assignment]  # a parked slot must not keep them alive
+            # If another slot has started a run meanwhile, this handler has yielded by itself.
+            if (dispatcher.last_to_start is self and perf_counter() > budget.until) or clean.is_dirty():
                 await self._between_jobs(clean)
                 await checkpoint_if_cancelled()
 
@@ -166,7 +175,7 @@ class Slot:
 
     @trio.lowlevel.enable_ki_protection
     def _returned(self, run: Run, value: Any) -> None:
-        outcome = self.lane.plan.judge.returned(run, value)
+        outcome = self._judge.returned(run, value)
         self.current = None
         self.lane.conclude(outcome, self)
         if self.ctx is not None:
@@ -174,7 +183,7 @@ class Slot:
 
     def fail(self, error: BaseException | None, cancelled: BaseException | None = None) -> None:
         """End the current run, whose handler raised or was interrupted."""
-        judge = self.lane.plan.judge
+        judge = self._judge
         if self._reason is not None:
             self._end_with(_handed_back)
         elif error is not None:

@@ -113,7 +113,7 @@ class ThreadLink(Link):
         await trio.lowlevel.checkpoint_if_cancelled()
         if self.closed:
             raise QueueClosedError
-        since = math.inf if patient else trio.current_time()
+        since = math.inf if patient else self._owner.clock.trio_time()
         request = Request((name, arguments), then, False, since, trio.lowlevel.current_task())
         self._outbox[request] = None
         self._owner.wake()

@@ -17,10 +17,11 @@ from .._model.run import Run, job_id_of
 from .._model.states import FINAL_STATES, RUNNING
 from ..events import Added
 from ..stores.port import Changed, Store
-from .deadlock import refuse_self_wait
+from .deadlock import enclosing_slot, refuse_self_wait
 from .directory import Directory
 from .dispatcher import Dispatcher
 from .job import Job
+from .read_ahead import ReadAhead
 
 JobRef: TypeAlias = Job[Any] | JobRecord | str
 
@@ -95,6 +96,7 @@ class Tracker:
         self.directory = directory
         self.link = dispatcher.link
         self.record = dispatcher.reporter.record
+        self.read_ahead = ReadAhead(self.link)
 
     def handle(self, ref: JobRef) -> Job[Any]:
         # A run with no `seq` stands for an id that has not been looked up.
@@ -137,8 +139,6 @@ class Tracker:
         watchers = self.dispatcher.watchers
         if live is not None:
             following.see(live)
-        if self.link.closed:
-            following.abandon()
         watchers.follow(following.job_id, following)
         if live is None:
             watchers.suspect([following.job_id])
@@ -150,7 +150,7 @@ class Tracker:
 
     @trio.lowlevel.enable_ki_protection
     async def wait_for_news(self, following: Following) -> None:
-        if following.run is None or following.done:
+        if following.run is None or following.done or enclosing_slot(self.dispatcher) is None:
             await following.news.wait()
         else:
             async with refuse_self_wait(self.dispatcher, self.directory, following.run.processor, following):
@@ -158,10 +158,18 @@ class Tracker:
 
     async def wait(self, ref: JobRef) -> Run:
         """The job's last run, once it has ended."""
-        if (live := self.live(ref)) and live.state in FINAL_STATES:
+        live = self.live(ref)
+        job_id = live.job_id if live else await self.resolve(ref)
+        run = live or (None if self.link.closed else self.read_ahead.take(job_id))
+        if run and run.state in FINAL_STATES:
             await trio.lowlevel.checkpoint()
-            return live
-        following = Following(await self.resolve(ref), live)
+        else:
+            run = await self._follow_to_end(Following(job_id, live), live)
+        if not self.link.inline:
+            self.read_ahead.delivered(run)
+        return run
+
+    async def _follow_to_end(self, following: Following, live: Run | None) -> Run:
         with self._following(following, live):
             following.news.is_set = following.done
             await self.wait_for_news(following)

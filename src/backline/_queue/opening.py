@@ -20,7 +20,7 @@ from .._engine.bus import Listeners, Logger
 from .._engine.clock import Clock
 from .._engine.directory import Directory
 from .._engine.dispatcher import Dispatcher
-from .._engine.intake import new_member_id
+from .._engine.ids import new_member_id
 from .._engine.tasks import open_background
 from .._model import options
 from .._model.options import Duration

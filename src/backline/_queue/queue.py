@@ -20,6 +20,7 @@ from .._model.result import Result
 from .._model.states import Counts, JobState
 from .._services.overview import QueueOverview, overview
 from ..events import Event
+from ..stores import Store
 from .worker import Worker
 
 P = TypeVar("P")
@@ -203,6 +204,20 @@ class Queue:
     @property
     def running(self) -> bool:
         return self._worker.running
+
+    @property
+    def served(self) -> tuple[str, ...]:
+        """The names of the processors whose jobs this queue runs."""
+        return tuple(self._dispatcher.lanes)
+
+    @property
+    def store(self) -> Store:
+        return self._dispatcher.link.store
+
+    @property
+    def grace(self) -> float:
+        """The seconds that running jobs get when the block ends after `stop`."""
+        return self._worker.settings.grace
 
     def start(self) -> None:
         self._worker.start()

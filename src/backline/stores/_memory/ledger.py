@@ -81,8 +81,12 @@ class Ledger:
         self.jobs[run.job_id] = run
         line = self.lines.get(run.processor) or self.line(run.processor)
         line.counts[run.state] += 1
-        if run.state is WAITING:
-            self.enqueue(run, line, now)
+        if (
+            run.state is WAITING
+            and (run.terms.key is None or self._has_its_turn(run))
+            and line.join(run, now)
+        ):
+            self._call_workers(line)
 
     def insert_with_terms(self, run: Run, now: float) -> None:
         """Store a new job that may have a chosen id, a hold, a key or parents."""
@@ -148,13 +152,16 @@ class Ledger:
         self.changed.append(run.job_id)
 
     def enqueue(self, run: Run, line: Line, now: float) -> None:
-        if run.terms.key is not None:
-            key = self.keys[run.processor, run.terms.key]
-            if key.begun is not None and key.next == run.job_id:
-                return
-        if line.join(run, now):
-            line.ran_dry = False
-            self.work[run.processor] = None
+        if self._has_its_turn(run) and line.join(run, now):
+            self._call_workers(line)
+
+    def _has_its_turn(self, run: Run) -> bool:
+        key = self.key_of(run)
+        return key is None or key.begun is None or key.next != run.job_id
+
+    def _call_workers(self, line: Line) -> None:
+        line.ran_dry = False
+        self.work[line.processor] = None
 
     def unblock(self, run: Run, now: float) -> None:
         line = self.lines[run.processor]

@@ -88,13 +88,16 @@ class MemoryStore(port.Store):
                 self._check_admission(runs, limits)
                 break
         duplicates = {}
+        # Counted by hand here and in `settle`: making an enumerate() shows when there is one run.
         index = -1
         for run in runs:
             index += 1
-            run.arrive(now)
             if run.terms is DEFAULT_TERMS:
+                run.created_at = run.run_at = now
                 ledger.insert(run, now)
-            elif (known := ledger.duplicate_of(run)) is None:
+                continue
+            run.arrive(now)
+            if (known := ledger.duplicate_of(run)) is None:
                 ledger.insert_with_terms(run, now)
             else:
                 duplicates[index] = known
@@ -144,7 +147,9 @@ class MemoryStore(port.Store):
         if runs:
             changed = ledger.changed
             for run in runs:
-                run.state, run.started_at, run.lease = RUNNING, now, lease
+                run.state = RUNNING
+                run.started_at = now
+                run.lease = lease
                 changed.append(run.job_id)
                 if run.terms.key is not None:
                     ledger.begin_key(run)
