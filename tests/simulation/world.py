@@ -1,0 +1,301 @@
+"""One seed's run: processes come and go on one store, under clients' calls and faults, until all is calm.
+
+Each seed draws its own few faults and processors, since a mix of everything would drown the rare cases.
+"""
+
+import itertools
+import math
+import random
+from collections import Counter
+from contextlib import suppress
+from typing import NamedTuple
+
+import trio
+import trio.testing
+
+from backline import WorkerError
+from backline._engine import thread_link
+from backline._model.states import FINAL_STATES, PENDING, WAITING
+from backline.stores.port import Notice
+from tests.simulation.audit import Auditor
+from tests.simulation.determinism import EPOCH, Freezer, pinned
+from tests.simulation.handlers import PROCESSORS, PROMPTLY
+from tests.simulation.processes import Process
+from tests.simulation.stores import Doorbell, InlineStore, RemoteStore, SimulatedThread
+
+INLINE_FAULTS = ("failed call", "broken resource", "wall clock", "jump")
+FAULTS = (
+    *INLINE_FAULTS,
+    *("lost request", "lost reply", "lost notice", "slow store", "outage", "kill", "freeze", "blocked loop"),
+)
+STEPS = 30
+GAPS = (0, 0, 0, 0.001, 0.005, 0.03, 0.1, 0.7)
+TIME_TO_END = 200
+
+
+class Violation(AssertionError):
+    def __init__(self, rule, message):
+        super().__init__(message)
+        self.rule = rule
+
+
+class Plan(NamedTuple):
+    inline: bool
+    faults: list[str]
+
+
+def plan(seed):
+    chance = random.Random(f"plan {seed}")
+    inline = chance.random() < 0.15
+    return Plan(inline, chance.sample(INLINE_FAULTS if inline else FAULTS, chance.randint(0, 4)))
+
+
+def simulate(seed):
+    """Return the world as it ended, or raise its first `Violation`."""
+    clock = trio.testing.MockClock(autojump_threshold=0)
+    world = World(seed, clock)
+    with pinned(seed, clock) as patch:
+        patch.setattr(thread_link, "StoreThread", SimulatedThread)
+        patch.setattr(thread_link, "SimpleQueue", Doorbell)
+        trio.run(world.run, clock=clock)
+    if world.violation:
+        raise world.violation
+    return world
+
+
+class World:
+    def __init__(self, seed, clock):
+        self.seed, self._clock = seed, clock
+        self.chance = chance = random.Random(seed)
+        inline, self.faults = plan(seed)
+        self.processors = ["wide", *chance.sample(list(PROCESSORS)[1:], chance.randint(0, 2))]
+        self.lease = math.inf if inline else chance.choice((1.5, 3))
+        self.max_stalls = chance.randint(1, 3)
+        #: Whether the store can tell that a process has died, as on one machine.
+        self.deaths_show = chance.random() < 0.5
+        self.store = (InlineStore if inline else RemoteStore)(self)
+        self.auditor = Auditor(self)
+        self.new_payload = itertools.count(1).__next__
+        self.processes, self.members = [], {}
+        #: The claims of each handler that has control.
+        self.at_work = []
+        self.never_stored = set()
+        self.calm = False
+        self.struck = Counter()
+        self.trace = []
+        self.violation = self.nursery = None
+        self._announced = set()
+        self._skew = 0.0
+        self._freezer = Freezer()
+        self._script = trio.CancelScope()
+
+    def wall_time(self):
+        return EPOCH + self._clock.current_time() + self._skew
+
+    # Verdicts. They are kept instead of raised, because the code under test catches exceptions.
+
+    def note(self, process, *what):
+        self.trace.append((self._clock.current_time(), process, what))
+
+    def story(self):
+        lines = (f"{at:9.4f} {who or ''!s:>4} {' '.join(map(str, what))}" for at, who, what in self.trace)
+        return "\n".join(lines)
+
+    def require(self, condition, rule, *details):
+        if not condition:
+            self.fail(rule, *details)
+
+    def fail(self, rule, *details, cause=None):
+        if self.violation is None:
+            self.note(None, "BROKEN:", rule, *details)
+            setting = f"faults {self.faults}, processors {self.processors}, lease {self.lease}"
+            headline = f"broke the rule {rule!r}; replay it with BACKLINE_SEED={self.seed}"
+            self.violation = Violation(rule, f"{headline}\n{setting}\n{self.story()}")
+            self.violation.__cause__ = cause if isinstance(cause, BaseException) else None
+            self._script.cancel()
+
+    def check_told(self, record, *, once=False):
+        """What a waiter or a listener is told has been stored."""
+        stored = self.auditor.outcomes.get(record.sequence)
+        agrees = stored and stored[0] is record.state and record.result == (stored[1] and int(stored[1]))
+        self.require(agrees, "one outcome a run", record.run_id, "was told as", record.state)
+        if once:
+            self.require(record.sequence not in self._announced, "one outcome a run", record.run_id, "twice")
+            self._announced.add(record.sequence)
+
+    def _check_nobody_idles(self):
+        since = trio.current_time() - PROMPTLY
+        for job in self.auditor.jobs.values():
+            run, name = job.run, job.run.processor
+            if job.state is not WAITING or run.terms.key is not None or name in self.auditor.paused:
+                continue
+            if max(job.changed_at, run.run_at - EPOCH, self.auditor.pause_changed_at[name]) > since:
+                continue
+            for process in self._open():
+                settled_in = max(process.running_since, process.busy_at[name]) < since
+                held = sum(
+                    c.process is process and c.processor == name for c in self.auditor.unsettled.values()
+                )
+                idle = name in process.processors and settled_in and held < PROCESSORS[name].concurrency
+                self.require(not idle, "no wake-up is lost", process, "idles beside", run.run_id)
+
+    # Faults
+
+    def strikes(self, fault, odds, victim=None):
+        if self.calm or fault not in self.faults or self.chance.random() >= odds:
+            return False
+        self.struck[fault] += 1
+        self.note(victim, fault.upper())
+        if victim is not None:
+            victim.excused = True
+        return True
+
+    def later(self, seconds, function, *arguments):
+        async def call():
+            await trio.sleep(seconds)
+            function(*arguments)
+
+        self.nursery.start_soon(call)
+
+    def _disturb(self, process):
+        seconds = self.chance.choice((0.1, 1, 2.5, 4, 12))
+        if process.frozen:
+            return
+        if self.strikes("kill", 0.08, process):
+            process.kill()
+            if self.deaths_show:
+                self.store.announce(Notice(vacancy=True))
+        elif self.strikes("freeze", 0.08, process):
+            self._freeze(process, ("loop", "thread"), seconds)
+        elif self.strikes("blocked loop", 0.08):
+            self._freeze(process, ("loop",), seconds)
+        elif self.strikes("outage", 0.06):
+            self._cut_off(self.chance.choice(([process], list(self.processes))), seconds)
+        elif self.strikes("wall clock", 0.06):
+            self._skew += self.chance.choice((-3, -0.5, 0.5, 5, 3600))
+            self._excuse(self.processes)
+        elif self.strikes("jump", 0.06):
+            self._clock.jump(seconds)
+            self._excuse(self.processes)
+            for each in self.processes:
+                each.still_until = max(each.still_until, trio.current_time())
+
+    def _excuse(self, processes):
+        for process in processes:
+            process.excused = True
+
+    def _freeze(self, process, parts, seconds):
+        async def hold():
+            with self._freezer.holding([(process, part) for part in parts]):
+                await trio.sleep(seconds)
+            process.frozen, process.still_until = False, trio.current_time()
+
+        self.note(process, "stands still for", seconds)
+        process.frozen = True
+        trio.lowlevel.add_instrument(self._freezer)
+        self.nursery.start_soon(hold)
+
+    def _cut_off(self, processes, seconds):
+        def change(step):
+            for process in processes:
+                process.cut_off += step
+
+        self.note(None, processes, "cut off for", seconds)
+        self._excuse(processes)
+        change(1)
+        self.later(seconds, change, -1)
+
+    # The script
+
+    async def run(self):
+        async with trio.open_nursery() as self.nursery:
+            with self._script:
+                await self._storm()
+                self.calm = True
+                self.note(None, "the faults stop")
+                with trio.move_on_after(TIME_TO_END) as patience:
+                    await self._come_to_rest()
+                    # An add that its caller had given up on may have arrived since.
+                    while self._unfinished():
+                        await self._come_to_rest()
+                self.require(not patience.cancelled_caught, "everything ends", *self._unfinished())
+                stored = sorted(self.never_stored & self.auditor.payloads)
+                self.require(not stored, "a refused add stores nothing", stored)
+            self.calm = True
+            for process in self.processes:
+                process.kill()
+            self.nursery.cancel_scope.cancel()
+
+    def _spawn(self, processors):
+        process = Process(self, f"{'w' if processors else 'r'}{len(self.processes) + 1}", processors)
+        self.note(process, "opens with", processors)
+        self.processes.append(process)
+        self.nursery.start_soon(process.run)
+
+    def _open(self):
+        return [process for process in self.processes if process.is_open]
+
+    async def _storm(self):
+        chance, workers = self.chance, self.chance.randint(1, 3)
+        if self.store.blocking and chance.random() < 0.4:
+            self._spawn([])
+        for _ in range(STEPS):
+            if len(self._open()) < workers:
+                self._spawn(self.processors if chance.random() < 0.8 else self.processors[-1:])
+                await trio.sleep(0.001)
+            if living := [process for process in self.processes if not (process.dead or process.ended)]:
+                self._disturb(chance.choice(living))
+            if awake := [process for process in self._open() if not process.frozen]:
+                self._step(chance.choice(awake))
+            await trio.sleep(chance.choice(GAPS))
+            if not self.faults:
+                self._check_nobody_idles()
+
+    def _step(self, process):
+        draw = self.chance.random()
+        if draw > 0.04:
+            process.act()
+        elif draw > 0.025:
+            self.note(process, "is cancelled")
+            process.cancel()
+        else:
+            self.note(process, "stops and leaves" if draw > 0.01 else "leaves")
+            process.set_running(draw <= 0.01)
+            process.leave()
+
+    def _unfinished(self):
+        jobs = [job.run for job in self.auditor.jobs.values() if job.state not in FINAL_STATES]
+        return [
+            *(f"{run.run_id} is {run.state}" for run in jobs if run.processor != "tick"),
+            *(f"a call on {process}" for process in self.processes if process.actions),
+            *(f"{process} is leaving" for process in self.processes if process.is_leaving),
+        ]
+
+    async def _come_to_rest(self):
+        if not any(process.processors == self.processors for process in self._open()):
+            self._spawn(self.processors)
+            await trio.sleep(0.001)
+        while self._unfinished():
+            if not (helper := self._open()[-1]).frozen:
+                self._lift_holds(helper)
+            await trio.sleep(0.7)
+            if not self.faults:
+                self._check_nobody_idles()
+        for process in self.processes:
+            process.leave()
+        while not all(process.ended or process.dead for process in self.processes):  # noqa: ASYNC110
+            await trio.sleep(0.7)
+
+    def _lift_holds(self, process):
+        held = [name for name, job in self.auditor.jobs.items() if job.held and job.state is PENDING]
+        paused = sorted(self.auditor.paused)
+
+        async def lift():
+            with suppress(WorkerError):
+                for name in paused:
+                    await process.queue.resume(name)
+                for job_id in held:
+                    await process.queue.release(job_id)
+
+        if held or paused:
+            process.act(lift)
