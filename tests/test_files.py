@@ -22,7 +22,8 @@ import pytest
 import backline
 from backline import JobErrorCode, JobState, StoreError
 from backline.stores import FileStore, ProgressMark, Run, _files
-from backline.testing.conformance.client import PATIENCE, Client, ids, job
+from backline.stores._files.jobfile import DAMAGED
+from backline.testing.conformance.client import PATIENCE, Client, assert_same, ids, job
 from tests.test_model import compare
 
 PLACES = ["pending", "processing", "completed", "failed", "cancelled"]
@@ -151,20 +152,91 @@ def test_everything_is_private_whatever_the_umask(connect, root):
 
 
 @pytest.mark.parametrize("damage", [b'{"job_id": "bad", "da', b"\xff\x00", b"{}", b'{"run": 1}', b"", None])
-def test_a_damaged_file_fails_its_job_and_keeps_the_bytes(connect, root, damage):
+async def test_a_damaged_file_fails_its_job_and_keeps_the_bytes(connect, root, damage):
+    @backline.processor
+    async def p(anything):
+        return anything
+
     with closing(connect()) as client:
         client.add(job("bad"), job("good"), job("child", after=("bad",)))
     path = file_of(root, "bad")
     path.unlink() if damage is None else path.write_bytes(damage)
+    failures = []
+    async with backline.open_queue(
+        [p], store=FileStore(root), listeners={backline.events.Failed: failures.append}
+    ):
+        pass
+    assert failures[0].record.job_id == "bad"
+    assert failures[0].record.error_code is JobErrorCode.VALIDATION_ERROR
+    assert connect().latest("bad").data == DAMAGED + (damage or b"")
+    assert filed(root) == {"bad": "failed", "good": "completed", "child": "failed"}
+
+
+def test_a_damaged_file_gives_no_result_that_passes_for_the_real_one(connect, root):
     with closing(connect()) as client:
-        assert [run.data for run in client.find()] == [damage or b"", b"{}", b"{}"]
-        assert ids(client.claim().runs) == ["good"]
-    client = connect()
-    assert client.latest("bad").failure.code is JobErrorCode.VALIDATION_ERROR
-    assert client.latest("bad").data == (damage or b"")
-    assert filed(root) == {"bad": "failed", "good": "processing", "child": "failed"}
-    client.call("retry", "bad")
-    assert client.claim().runs == []
+        client.add(job("a"))
+        client.succeed("a")
+    file_of(root, "a").write_bytes(b"{}")
+    assert connect().latest("a").result == DAMAGED + b"{}"
+
+
+def test_a_file_that_cannot_be_read_is_set_aside_and_holds_up_no_claim(connect, unprivileged_folder):
+    with unprivileged():
+        with closing(connect(unprivileged_folder)) as client:
+            client.add(job("bad", data=b'"kept"'), job("good"))
+        file_of(unprivileged_folder, "bad").chmod(0)
+        with closing(connect(unprivileged_folder)) as client:
+            assert [run.data for run in client.claim().runs] == [DAMAGED, b"{}"]
+    [aside] = unprivileged_folder.glob("failed/bad.*.unreadable")
+    aside.chmod(0o600)
+    assert json.loads(aside.read_bytes())["data"] == "kept"
+
+
+def test_a_file_that_is_open_or_linked_elsewhere_does_not_change_under_its_reader(client, root, tmp_path):
+    client.add(job("open"), job("linked"))
+    before = [file_of(root, name).read_bytes() for name in ("open", "linked")]
+    os.link(file_of(root, "linked"), tmp_path / "backup")
+    with file_of(root, "open").open("rb") as file:
+        client.succeed("open", "linked")
+        assert [file.read(), (tmp_path / "backup").read_bytes()] == before
+    assert [json.loads(path.read_bytes())["result"] for path in job_files(root)] == [1, 1]
+
+
+def read_until_told_to_stop(path):
+    print(flush=True)
+    while (data := json.loads(path.read_bytes())["data"]) != "stop":
+        assert len(set(data)) == 1
+
+
+def test_another_process_never_reads_a_file_half_changed(client, root):
+    client.add(job("a", data=b'"a"', key="k"))
+    command = python(read_until_told_to_stop, file_of(root, "a"))
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=PROJECT) as reader:
+        try:
+            assert reader.stdout.readline()
+            for index in range(1000):
+                client.add(job("b", data=b'"%b"' % (b"x" * 3000 if index % 2 else b"y"), key="k"))
+            client.add(job("b", data=b'"stop"', key="k"))
+            assert reader.wait(PATIENCE) == 0
+        finally:
+            reader.kill()
+
+
+def test_a_job_that_is_handed_back_shows_no_progress(client, root):
+    client.add(job("a"), job("b"))
+    runs = client.claim().runs
+    client.call("report", [(runs[0], ProgressMark(50.0, None, 1.0))])
+    client.call("settle", [(run, JobState.WAITING, None) for run in runs])
+    assert filed(root) == {"a": "pending", "b": "pending"}
+    assert not any("progress" in json.loads(path.read_bytes()) for path in job_files(root))
+
+
+def test_removing_the_folder_of_finished_jobs_stops_nothing(client, root):
+    client.add(job("a"))
+    shutil.rmtree(root / "completed")
+    client.succeed("a")
+    client.add(job("b"))
+    assert filed(root) == {"a": "completed", "b": "pending"}
 
 
 def test_a_job_file_that_an_editor_saved_again_still_runs(connect, root):
@@ -222,15 +294,110 @@ def test_reading_and_finding_nothing_to_do_write_nothing(client, root):
     assert contents(root) == before
 
 
-def test_a_damaged_journal_is_refused_instead_of_losing_jobs(client, root, tmp_path):
+def test_a_handle_follows_a_journal_that_another_store_put_in_its_place(client, connect, root, tmp_path):
+    client.add(job("old"))
+    with closing(connect(tmp_path / "other")) as other:
+        other.add(job("new"))
+    (tmp_path / "other/state/journal").rename(root / "state/journal")
+    assert client.states("old new") == "gone waiting"
+
+
+# Rebuilding the journal
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda text: text.replace(b"first", b"fjrst"), id="flipped"),
+        pytest.param(lambda text: text.replace(b"first", bytes(5)), id="zeroed"),
+        pytest.param(lambda text: text[: text.index(b"second")], id="cut within a line"),
+        pytest.param(lambda text: text[: text.index(b"\n.\n") + 3], id="cut between lines"),
+        pytest.param(lambda text: text.replace(b"latest", b"lates"), id="index"),
+        pytest.param(lambda text: b"", id="empty"),
+    ],
+)
+def test_a_damaged_journal_is_refused_and_deleting_it_recovers_the_jobs(client, connect, root, damage):
     client.add(job("first"))
     client.add(job("second"))
-    for name, damage in ("flipped", b"fjrst"), ("zeroed", bytes(5)):
-        journal = copy_of(root, tmp_path / name) / "state/journal"
-        journal.write_bytes(journal.read_bytes().replace(b"first", damage))
-        with pytest.raises(StoreError, match="journal' is damaged"):
-            Client(FileStore(tmp_path / name))
-        assert len(filed(tmp_path / name)) == 2
+    journal = root / "state/journal"
+    journal.write_bytes(damaged := damage(journal.read_bytes()))
+    with pytest.raises(StoreError, match=r"journal' is damaged.*delete that file"):
+        connect()
+    assert journal.read_bytes() == damaged
+    journal.unlink()
+    connect().succeed("first")
+    assert client.states("first second") == "success waiting"
+
+
+def without_journal(root, target):
+    (copy_of(root, target) / "state/journal").unlink()
+    return target
+
+
+def test_a_rebuilt_store_has_every_job_and_carries_on(client, connect, root, tmp_path, caplog):
+    client.add(job("done", data=b"\xff"), job("retried"), job("failed"), job("doomed", after=("failed",)))
+    client.succeed("done")
+    client.fail("retried", retry_in=3600.0)
+    client.fail("failed")
+    client.add(job("running", key="k", timeout=float("inf")))
+    client.take("running")
+    client.add(job("next", key="k"), job("z"), job("y"), job("urgent", priority=1, headers={"a": "b"}))
+    client.add(job("held", held=True), job("later", delay=3600.0, tick=5.0), job("cancelled"))
+    client.add(*(job(name, after=("done", "running"), held=True) for name in ("released", "unreleased")))
+    client.call("release", "released")
+    client.cancel("cancelled")
+    before = client.find()
+    [running] = [run for run in before if run.state is JobState.RUNNING]
+    running.conclude(JobState.WAITING, None, 0.0)
+
+    rebuilt = connect(without_journal(root, tmp_path / "copy"))
+    assert "14 jobs were read from their files" in caplog.text
+    for run, expected in zip(rebuilt.find(), before, strict=True):
+        assert_same(run, expected)
+    assert filed(tmp_path / "copy") == filed(root) | {"running": "pending"}
+    assert rebuilt.add(job("merged", key="k"))[0].job_id == "next"
+    rebuilt.succeed("urgent", "running", "z", "y", "next", "released")
+    rebuilt.call("retry", "failed")
+    rebuilt.succeed("failed", "doomed")
+    assert rebuilt.states("held unreleased later retried") == "pending pending waiting waiting"
+    assert rebuilt.claim().runs == []
+    assert rebuilt.call("prune", "p", JobState.SUCCESS, 0.0, None, 100).removed == 7
+    assert ids(rebuilt.find(JobState.SUCCESS)) == ["done", "running"]
+
+
+def test_a_rebuild_mends_files_that_disagree(client, connect, root, tmp_path, caplog):
+    client.add(job("twice"), job("lost"), job("child", after=("lost",)), job("grandchild", after=("child",)))
+    client.add(job("\ud800"))
+    stale = shutil.copy(file_of(root, "twice"), tmp_path)
+    client.succeed("twice")
+    copy = without_journal(root, tmp_path / "copy")
+    shutil.copy(stale, copy / "pending")
+    (lost := file_of(copy, "lost")).write_bytes(b'{"job_id": "lo')
+    with closing(connect(copy)) as rebuilt:
+        assert rebuilt.states("twice lost child grandchild") == "success gone failed failed"
+        assert rebuilt.take("\\ud800").data == b"{}"
+    assert f"{lost.name}' is damaged" in caplog.text
+    assert [path.read_bytes() for path in copy.glob("*/lost.*.json")] == [b'{"job_id": "lo']
+    assert file_of(copy, "twice").parent.name == "completed"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_store_rebuilt_after_random_operations_can_be_run_to_its_end(connect, root, tmp_path, seed):
+    compare(200 + seed, lambda: FileStore(root))
+    runs = connect().find(limit=10_000)
+    rebuilt = connect(without_journal(root, tmp_path / "copy"))
+    assert [(run.seq, run.data, run.result) for run in rebuilt.find(limit=10_000)] == [
+        (run.seq, run.data, run.result) for run in runs
+    ]
+    for processor in rebuilt.overview().counts:
+        while claimed := rebuilt.claim(processor=processor).runs:
+            rebuilt.call("settle", [(run, JobState.SUCCESS, b"1") for run in claimed])
+    everything = ids(rebuilt.find(limit=10_000, latest_only=True))
+    for job_id in everything:
+        rebuilt.cancel(job_id)
+    rebuilt.call("forget", everything)
+    assert rebuilt.find() == []
+    assert filed(tmp_path / "copy") == {}
 
 
 # Crashes
@@ -606,6 +773,19 @@ def test_a_file_that_is_only_named_like_the_stores_own_is_a_job(connect, root):
     assert [run.data for run in connect().find()] == [b"1", b"2"]
 
 
+def test_a_file_moved_back_to_pending_is_left_alone_once_its_job_is_retried(connect, root, monkeypatch):
+    monkeypatch.setattr(_files.inbox, "_SCAN_SECONDS", (0, 0))
+    monkeypatch.setattr(_files.inbox, "QUIET_SECONDS", 0.2)
+    client = connect()
+    client.add(job("a"))
+    client.fail("a")
+    shutil.copy(file_of(root, "a"), root / "pending")
+    client.call("retry", "a")
+    time.sleep(0.25)
+    client.overview()
+    assert filed(root) == {"a": "pending"}
+
+
 def test_a_saved_file_becomes_one_job_wherever_its_finder_is_killed(connect, root, tmp_path, monkeypatch):
     monkeypatch.setattr(_files.inbox, "_SCAN_SECONDS", (0, 0))
     client = connect()
@@ -613,6 +793,7 @@ def test_a_saved_file_becomes_one_job_wherever_its_finder_is_killed(connect, roo
     with copies_at_each_write(root, tmp_path) as copies:
         client.overview()
     assert len(copies) > 5
+    copies += [without_journal(copy, copy.with_suffix(".rebuilt")) for copy in copies]
     for copy in copies:
         with closing(connect(copy)) as client:
             [run] = client.find()

@@ -12,7 +12,7 @@ from ..._model.run import DEFAULT_TERMS, Lease, Outcome, ProgressMark, Run, Term
 from ..._model.states import FAILED, SUCCESS, JobState
 from .._parts import dump_failure, dump_progress, dump_terms, load_failure, load_progress, load_terms
 from ..port import Call
-from .jobfile import Bodies, Body, Damaged
+from .jobfile import Bodies, Body
 
 READS = frozenset({"get", "history", "find", "busy", "overview", "expiry"})
 
@@ -41,13 +41,11 @@ def load_bodies(plain: list[Any]) -> Bodies:
 
 
 def _dump_body(body: Body) -> str | None:
-    return None if body is None else "!" * isinstance(body, Damaged) + b64encode(body).decode()
+    return None if body is None else b64encode(body).decode()
 
 
 def _load_body(text: str | None) -> Body:
-    if text is None:
-        return None
-    return Damaged(b64decode(text[1:])) if text.startswith("!") else b64decode(text)
+    return None if text is None else b64decode(text)
 
 
 def dump_lease(lease: Lease | None) -> list[Any] | None:

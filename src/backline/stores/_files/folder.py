@@ -6,6 +6,7 @@ import ctypes
 import errno
 import fcntl
 import json
+import logging
 import os
 import time
 from collections.abc import Collection, Iterator
@@ -13,6 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import Final
 
 from ..._model.errors import StoreError
+from .overwrite import overwrite
 
 FORMAT: Final = 1
 #: Where a file that another program saved stays while it becomes a job.
@@ -31,6 +33,10 @@ _FIXES = {
     errno.ENOENT: "put back what was removed, or give another folder",
     errno.ENOTDIR: "give the path of a folder",
 }
+# What is wrong with one file, as opposed to the process or the folder.
+_UNREADABLE = frozenset({errno.EACCES, errno.EIO, errno.EISDIR, errno.ELOOP})
+
+_logger = logging.getLogger("backline")
 
 sync_data = getattr(os, "fdatasync", os.fsync)
 _sync_file_system = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
@@ -64,6 +70,7 @@ class Folder:
         self.journal = f"{root}/state/journal"
         self._label = f"{root}/backline.json"
         self._draft = f"{root}/state/draft"
+        self._has_draft = False
         self._presence: int | None = None
         self._owner: tuple[int, int] | None = None
 
@@ -169,27 +176,60 @@ class Folder:
         return f"{self.root}/{place}/{name}"
 
     def read(self, place: str, name: str) -> bytes:
-        """A job file that is gone reads as an empty one."""
+        """A job file that is gone reads as an empty one. So does one that cannot be read, once set aside."""
+        path = self.path(place, name)
         try:
-            fd = os.open(self.path(place, name), os.O_RDONLY)
+            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                return read_range(fd, 0, os.fstat(fd).st_size)
+            finally:
+                os.close(fd)
         except FileNotFoundError:
             return b""
+        except OSError as error:
+            if error.errno not in _UNREADABLE:
+                raise
+            os.rename(path, aside := self.path("failed", f"{name}.{os.urandom(4).hex()}.unreadable"))
+            _logger.warning("%r cannot be read (%s), and was moved to %r", path, error.strerror, aside)
+            return b""
+
+    def _open_draft(self) -> int:
+        # Not O_TRUNC, after which ext4 writes a file out as it is closed.
+        fd = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            return read_range(fd, 0, os.lseek(fd, 0, os.SEEK_END))
-        finally:
+            if self._owner is not None:
+                os.fchown(fd, *self._owner)
+            if os.lseek(fd, 0, os.SEEK_END):
+                os.ftruncate(fd, 0)
+        except OSError:
             os.close(fd)
+            raise
+        return fd
+
+    def prepare_draft(self) -> None:
+        """Creating a file is the slowest part of adding a job, and can be done beforehand."""
+        if not self._has_draft:
+            with suppress(OSError):
+                os.close(self._open_draft())
+            self._has_draft = True
+
+    def discard_draft(self) -> None:
+        """After a power cut in the middle of a rename, it may be a second name of a job's file."""
+        self.remove(self._draft)
 
     def replace(self, path: str, content: bytes, *, sync: bool = False) -> None:
+        self._has_draft = False
         try:
-            with opened(self._draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW) as fd:
-                if self._owner is not None:
-                    os.fchown(fd, *self._owner)
+            fd = self._open_draft()
+            try:
                 write_at(fd, content, 0)
                 if sync:
                     os.fsync(fd)
+            finally:
+                os.close(fd)
             os.rename(self._draft, path)
         except OSError:
-            self.remove(self._draft)
+            self.discard_draft()
             raise
 
     def remove(self, path: str) -> None:
@@ -201,22 +241,26 @@ class Folder:
 
         It is rewritten before it moves, so that what arrives in a folder is already up to date.
         """
+        # Neither what a crash left nor another program's file is fit to be used again.
+        reusable = len(sources) == 1 and INTAKE not in sources
         if len(sources) > 1:
             sources = [source for source in sources if os.path.lexists(self.path(source, name))]
         current, *duplicates = sources or (place,)
         self.unfile(name, duplicates)
-        self.replace(self.path(current, name), content)
+        path = self.path(current, name)
+        if not (reusable and overwrite(path, content)):
+            self.replace(path, content)
         if current != place:
-            os.rename(self.path(current, name), self.path(place, name))
+            os.rename(path, self.path(place, name))
 
     def unfile(self, name: str, sources: Collection[str]) -> None:
         for source in sources:
             self.remove(self.path(source, name))
 
-    def move_claimed(self, name: str) -> bool:
+    def move(self, name: str, source: str, place: str) -> bool:
         """False if somebody has removed the file."""
         try:
-            os.rename(self.path("pending", name), self.path("processing", name))
+            os.rename(self.path(source, name), self.path(place, name))
         except FileNotFoundError:
             return False
         return True

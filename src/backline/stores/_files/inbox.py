@@ -32,7 +32,7 @@ QUIET_SECONDS = 3.0
 _BATCH_FILES = 500
 _SCAN_SECONDS = (1.0, 4.0)
 # The share of its time that a process may spend on listing a long backlog.
-_SCAN_SHARE = 0.02
+_SCAN_SHARE = 0.01
 _COMPLAINT_SECONDS = 60.0
 _SHAPE = 'save {"processor": "name", "data": ...} as JSON'
 
@@ -97,7 +97,7 @@ class Inbox:
             self._line_up(spool)
             if not spool.replica.unfiled:
                 self._store_intake(spool)
-                if self._take_batch():
+                if self._take_batch(spool):
                     self._store_intake(spool)
                 return
         except (OSError, StoreError) as error:
@@ -137,10 +137,15 @@ class Inbox:
         except FileNotFoundError:
             return 0.0, name
 
-    def _take_batch(self) -> bool:
+    def _take_batch(self, spool: Spool) -> bool:
         files = size = 0
-        for name in list(self._queue)[:_BATCH_FILES]:
+        batch = list(self._queue)[:_BATCH_FILES]
+        # A job may have come to own such a name since it was lined up.
+        own = set(spool.replica.pending_files()) if any(map(jobfile.looks_like_ours, batch)) else ()
+        for name in batch:
             del self._queue[name]
+            if name in own:
+                continue
             try:
                 if length := self._take(name):
                     files, size = files + 1, size + length

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -21,6 +22,12 @@ _STATES = {state.value: state for state in JobState}
 def size_of(body: bytes | int | None) -> int:
     """A body that is only in its job's file is represented by its size."""
     return body if isinstance(body, int) else len(body or b"")
+
+
+def shed_bodies(runs: Iterable[Run]) -> None:
+    for run in runs:
+        run.data = size_of(run.data)
+        run.result = None if run.result is None else size_of(run.result)
 
 
 def dump_ledger(ledger: Ledger) -> dict[str, Any]:

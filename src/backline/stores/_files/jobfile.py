@@ -1,6 +1,7 @@
 """A job's file: its name, its folder and its text.
 
-The text shows the whole job, for people and their scripts. The store reads only the `Bodies` back.
+The text shows the whole job, for people and their scripts. The store reads only the `Bodies` back,
+unless it has lost its journal.
 """
 
 from __future__ import annotations
@@ -11,13 +12,14 @@ import re
 from base64 import b64encode
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
-from ..._model.run import Run
-from ..._model.states import CANCELLED, FAILED, PENDING, RUNNING, SUCCESS, WAITING
-from .._parts import dump_failure, dump_progress, dump_terms
+from ..._model.run import DEFAULT_TERMS, Run, Tries
+from ..._model.states import CANCELLED, FAILED, FINAL_STATES, PENDING, RUNNING, SUCCESS, WAITING, JobState
+from .._parts import dump_failure, dump_progress, dump_terms, load_failure, load_progress, load_terms
 
 FOLDER_OF = {
     PENDING: "pending",
@@ -31,6 +33,8 @@ LONGEST_SLUG = 64
 DOT_BEFORE_HASH = slice(-38, -37)
 #: Raised for text that is not the JSON which was asked for.
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+#: Goes before all that a damaged file held, to make a body that is not JSON, text, a pickle or MessagePack.
+DAMAGED = b"\xffThe job's file was damaged or removed. It held: "
 
 _LAST_MOMENT = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
 # How deep a parser can go depends on its caller's stack, so a body must leave this many levels to spare.
@@ -45,20 +49,17 @@ looks_like_ours = re.compile(r"[\w-]+\.[0-9a-f]{32}\.json").fullmatch
 Body: TypeAlias = bytes | None
 
 
-class Damaged(bytes):
-    """Stands for a payload whose file could not be read. It is all that the file held."""
-
-    __slots__ = ()
-
-
 class Bodies(NamedTuple):
     #: The payload of each run, oldest first.
     payloads: Sequence[Body]
     result: Body
 
-    def payload_of(self, run: Run) -> Body:
-        """A run that is newer than the file has inherited the last payload."""
-        return self.payloads[min(run.tries.number, len(self.payloads)) - 1]
+    def fill(self, run: Run) -> None:
+        """Replace a run's sizes. One that is newer than the file has inherited the last payload."""
+        if isinstance(run.data, int):
+            run.data = self.payloads[min(run.tries.number, len(self.payloads)) - 1]
+        if isinstance(run.result, int):
+            run.result = self.result or b""
 
 
 def slug(text: str) -> str:
@@ -78,16 +79,15 @@ def text_of(content: bytes) -> str:
 # Writing
 
 
-def render(runs: Sequence[Run]) -> bytes:
+def render(runs: Sequence[Run], held: bool) -> bytes:
     """The file of the job with these runs, one field a line."""
     *earlier, latest = runs
-    fields = {
-        "job_id": latest.job_id,
-        "processor": latest.processor,
-        **_describe(latest),
-        **dump_terms(latest.terms),
-        **_body("data", latest.data),
-    }
+    fields = {"job_id": latest.job_id, "processor": latest.processor, **_describe(latest)}
+    if latest.terms is not DEFAULT_TERMS:
+        fields |= dump_terms(latest.terms)
+    if held:
+        fields["held"] = True
+    fields |= _body("data", latest.data)
     if latest.state is SUCCESS:
         fields |= _body("result", latest.result)
     if earlier:
@@ -100,28 +100,31 @@ def render(runs: Sequence[Run]) -> bytes:
 
 def _describe(run: Run) -> dict[str, Any]:
     """A claim changes none of this, so that it only has to move the file."""
-    ended = run.finished_at is not None
-    fields = {
-        "state": run.state if ended else None,
+    fields: dict[str, Any] = {
+        "seq": run.seq,
         "run": run.tries.number,
         "attempt": run.tries.attempt,
         "created_at": _moment(run.created_at),
         "run_at": _moment(run.run_at),
-        "started_at": _moment(run.started_at) if ended else None,
-        "finished_at": _moment(run.finished_at),
-        "progress": run.progress and dump_progress(run.progress),
-        "error": run.failure and dump_failure(run.failure),
     }
-    return {name: value for name, value in fields.items() if value is not None}
+    if run.finished_at is not None:
+        if run.started_at is not None:
+            fields["started_at"] = _moment(run.started_at)
+        fields["finished_at"], fields["state"] = _moment(run.finished_at), run.state
+    if run.progress:
+        fields["progress"] = dump_progress(run.progress)
+    if run.failure:
+        fields["error"] = dump_failure(run.failure)
+    return fields
 
 
-def _moment(moment: float | None) -> datetime | None:
-    return None if moment is None else datetime.fromtimestamp(min(max(moment, 0), _LAST_MOMENT), UTC)
+# The jobs of one exchange share their times.
+@lru_cache(maxsize=64)
+def _moment(moment: float) -> datetime:
+    return datetime.fromtimestamp(min(max(moment, 0), _LAST_MOMENT), UTC)
 
 
 def _body(field: str, body: Body) -> dict[str, Any]:
-    if isinstance(body, Damaged) and field == "data":
-        return {"damaged_base64": b64encode(body).decode()}
     if body is not None and _can_be_embedded(body):
         return {field: msgspec.Raw(body)}
     return {f"{field}_base64": None if body is None else b64encode(body).decode()}
@@ -161,11 +164,8 @@ class _RunText(msgspec.Struct):
     run: int
     data: msgspec.Raw = msgspec.Raw()
     data_base64: bytes | msgspec.UnsetType | None = msgspec.UNSET
-    damaged_base64: bytes | None = None
 
     def payload(self, otherwise: Body) -> Body:
-        if self.damaged_base64 is not None:
-            return Damaged(self.damaged_base64)
         if self.data:
             return bytes(self.data)
         return otherwise if self.data_base64 is msgspec.UNSET else self.data_base64
@@ -184,7 +184,68 @@ def bodies_in(content: bytes) -> Bodies:
     try:
         job = _parse_job(text_of(content))
     except UNREADABLE:
-        return Bodies([Damaged(content)], content)
-    latest = job.payload(otherwise=Damaged(content))
+        return Bodies([DAMAGED + content], DAMAGED + content)
+    latest = job.payload(otherwise=DAMAGED + content)
     payloads = [*(run.payload(otherwise=latest) for run in job.earlier_runs), latest]
     return Bodies(payloads, bytes(job.result) or job.result_base64)
+
+
+class _RunFields(msgspec.Struct, kw_only=True):
+    seq: int
+    attempt: int
+    created_at: datetime
+    run_at: datetime
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    state: JobState = WAITING
+    progress: dict[str, Any] | None = None
+    error: dict[str, Any] | None = None
+
+
+class _TermFields(msgspec.Struct, omit_defaults=True):
+    priority: int = 0
+    timeout: float | str | None = None
+    headers: dict[str, str] = {}
+    after: list[str] = []
+    key: str | None = None
+    tick: float | None = None
+    named: bool = False
+
+
+class _JobFields(_RunFields, kw_only=True):
+    job_id: str
+    processor: str
+    held: bool = False
+    earlier_runs: tuple[_RunFields, ...] = ()
+
+
+def job_in(content: bytes) -> tuple[list[Run], bool] | None:
+    """What `render` was given, as far as the file shows it. None if it is damaged."""
+    bodies, runs = bodies_in(content), []
+    try:
+        text = text_of(content)
+        job = msgspec.json.decode(text, type=_JobFields)
+        terms = load_terms(msgspec.to_builtins(msgspec.json.decode(text, type=_TermFields)))
+        for number, (shown, data) in enumerate(
+            zip((*job.earlier_runs, job), bodies.payloads, strict=True), 1
+        ):
+            runs.append(_load_run(shown, Run(job.job_id, job.processor, data, terms), number))
+    except (*UNREADABLE, ValueError, TypeError, KeyError):
+        return None
+    if runs[-1].state is SUCCESS:
+        runs[-1].result = bodies.result
+    return runs, job.held
+
+
+def _load_run(shown: _RunFields, run: Run, number: int) -> Run:
+    if shown.state not in (FINAL_STATES if shown.finished_at else (WAITING,)):
+        raise ValueError("the state and the times disagree")
+    run.state, run.seq = shown.state, shown.seq
+    # Only a retry's delay makes a later attempt wait.
+    run.tries = Tries(number, shown.attempt, backoff=shown.attempt > 1)
+    run.created_at, run.run_at = shown.created_at.timestamp(), shown.run_at.timestamp()
+    run.started_at = shown.started_at.timestamp() if shown.started_at else None
+    run.finished_at = shown.finished_at.timestamp() if shown.finished_at else None
+    run.failure = load_failure(shown.error) if shown.error else None
+    run.progress = load_progress(shown.progress) if shown.progress and shown.finished_at else None
+    return run

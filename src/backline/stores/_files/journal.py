@@ -4,7 +4,8 @@ Every line is a CRC-32 and JSON, except for a mark (a full stop), which says tha
 the commits before it. Zeros follow the last line. They are written ahead, because a sync that does not
 change the file's size is several times quicker, and so that a full disk has room for outcomes and pruning.
 
-A checkpoint replaces the file with the next generation. Callers hold the folder's lock.
+A checkpoint replaces the file with a new generation, which names the one that it follows.
+Callers hold the folder's lock.
 """
 
 from __future__ import annotations
@@ -59,16 +60,19 @@ class Journal:
         except BaseException:
             os.close(self._fd)
             raise
-        self.generation: int = header["generation"]
+        self.generation: str = header["generation"]
+        self.follows: str | None = header["follows"]
         self._index_at = len(first_line) + 1
         self._commits_at: int = self._index_at + header["index_bytes"]
         self._end: int = self._commits_at
         self._size = self._identity.st_size
 
     @staticmethod
-    def begin(folder: Folder, generation: int, index: Any) -> None:
+    def begin(folder: Folder, follows: str | None, index: Any) -> None:
         line = _line(encode(index))
-        header = _line(encode({"generation": generation, "index_bytes": len(line)}))
+        # Not a count, which a folder that was restored or made anew would repeat.
+        generation = os.urandom(8).hex()
+        header = _line(encode({"generation": generation, "follows": follows, "index_bytes": len(line)}))
         folder.replace(folder.journal, header + line + bytes(2 * HEADROOM), sync=True)
 
     def close(self) -> None:
@@ -77,7 +81,8 @@ class Journal:
     def damage(self, offset: int | None = None) -> StoreError:
         return StoreError(
             f"{self._folder.journal!r} is damaged near byte {self._end if offset is None else offset}; "
-            "restore the folder from a backup, or add the jobs again to a new one from their files"
+            "delete that file and open the store again, which rebuilds it from the job files "
+            "(pauses and cron cursors are lost, and running jobs run again)"
         )
 
     def is_current(self) -> bool:
@@ -120,8 +125,9 @@ class Journal:
             offset, length = offset + length, min(4 * length, 1 << 24)
 
     def check_tail(self) -> None:
-        """A crash can tear only the last commit. A mark beyond it shows that it was once whole."""
-        if b"\n" + _MARK in read_range(self._fd, self._end, os.fstat(self._fd).st_size):
+        """A crash can tear only the last commit, and leaves zeros after it. A mark shows it was whole."""
+        tail = read_range(self._fd, self._end, os.fstat(self._fd).st_size)
+        if b"\n" + _MARK in tail or not tail.endswith(b"\0"):
             raise self.damage()
 
     # Writing
@@ -133,6 +139,8 @@ class Journal:
         if needed > self._size:
             try:
                 write_at(self._fd, bytes(needed + HEADROOM - self._size), self._size)
+                # Or a power cut could leave a torn commit at the very end, as if the file were cut short.
+                self.sync()
             except OSError:
                 os.ftruncate(self._fd, self._size)
                 raise

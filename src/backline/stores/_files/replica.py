@@ -11,7 +11,6 @@ Any other job has them only in its file, which is synced, and its runs hold thei
 
 from __future__ import annotations
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -20,27 +19,21 @@ from typing import Any
 import attrs
 
 from ..._model.errors import WorkerError
-from ..._model.run import Failure, Lease, Run
-from ..._model.states import FAILED, PENDING, WAITING, JobErrorCode
+from ..._model.run import Lease, Outcome, Run
+from ..._model.states import PENDING, WAITING
 from .._memory.detached import DetachedMemoryStore, stamp, with_successor
 from .._memory.ledger import Ledger
 from .._memory.listing import Listing
-from ..port import Claimed, Lock, Notice
+from ..port import Claimed, Lock, Notice, Settled
 from . import calls, jobfile
 from .folder import PLACES, Folder
-from .index import dump_ledger, load_ledger, size_of
-from .jobfile import FOLDER_OF, Bodies, Damaged
+from .index import dump_ledger, load_ledger, shed_bodies, size_of
+from .jobfile import FOLDER_OF, Bodies
 from .journal import encode
 
 _LARGEST_CLAIM = 32 * 1024 * 1024
 # The others change nothing without touching a job, a lock or a cursor.
-_ALWAYS_CHANGE = frozenset({"settle", "renew", "release", "pause"})
-_DAMAGED = Failure(
-    JobErrorCode.VALIDATION_ERROR,
-    "the job's file was damaged or removed; whatever it held is kept as the payload, so add the job again",
-)
-
-_logger = logging.getLogger("backline")
+_ALWAYS_CHANGE = frozenset({"settle", "renew", "pause"})
 
 
 @attrs.define
@@ -55,13 +48,12 @@ class Change:
     calls: list[bytes] = attrs.Factory(list)
     #: Jobs whose file is out of date, with repeats.
     touched: list[str] = attrs.Factory(list)
-    claimed: list[str] = attrs.Factory(list)
+    #: Those of the touches that change a file's folder and not its text.
+    moved: list[str] = attrs.Factory(list)
     notices: list[Notice] = attrs.Factory(list)
     #: The caller's runs and what to stamp them with, which must wait for the commit.
     stamps: list[tuple[Run, Run]] = attrs.Factory(list)
     files_read: dict[str, Bodies] = attrs.Factory(dict)
-    #: Jobs that had left the line by the time they were found to be damaged.
-    damaged: list[str] = attrs.Factory(list)
 
 
 class _ReportingLedger(Ledger):
@@ -86,8 +78,11 @@ class Replica(DetachedMemoryStore):
         self._listing = Listing(self._ledger.jobs, self._ledger.earlier)
         if index is not None:
             load_ledger(index, self._ledger)
-            self._cursors = dict(index["cursors"])
-            self._locks = {name: (Lock(owner, note), until) for name, owner, note, until in index["locks"]}
+            self._cursors = dict(index.get("cursors", ()))
+            for name, owner, note, until in index.get("locks", ()):
+                self._locks[name] = Lock(owner, note), until
+        #: No job's payload is larger.
+        self._largest = max((size_of(run.data) for run in self._ledger.jobs.values()), default=0)
         #: The folder in which each job's file belongs, as of the last commit.
         self._places = {job_id: FOLDER_OF[run.state] for job_id, run in self._ledger.jobs.items()}
         self._dirty: set[str] = set()
@@ -114,7 +109,7 @@ class Replica(DetachedMemoryStore):
     def _copy_out(self, stored: Run) -> Run:
         run = stored.copy()
         if _lacks_bodies(run) and not self._change.replayed:
-            _fill(run, self._read(run.job_id))
+            self._read(run.job_id).fill(run)
         return run
 
     def _read(self, job_id: str) -> Bodies:
@@ -128,9 +123,21 @@ class Replica(DetachedMemoryStore):
     def add(self, runs: Sequence[Run], limits: Mapping[str, int]) -> Mapping[int, Run]:
         duplicates = super().add(runs, limits)
         for index, run in enumerate(runs):
+            self._largest = max(self._largest, size_of(run.data))
             if index not in duplicates or run.terms.key is not None:
                 self._change.touched.append(duplicates.get(index, run).job_id)
         return duplicates
+
+    def settle(self, outcomes: Sequence[Outcome]) -> Settled:
+        for given, state, detail in outcomes:
+            if state is WAITING and detail is None and (run := self._guard(given)) and not run.progress:
+                self._change.moved.append(run.job_id)
+        return super().settle(outcomes)
+
+    def release(self, job_id: str) -> Run:
+        run = super().release(job_id)
+        self._change.touched.append(job_id)
+        return run
 
     # This process's exchanges
 
@@ -146,7 +153,7 @@ class Replica(DetachedMemoryStore):
         if name in calls.READS:
             return getattr(self, name)(*arguments)
         if name == "claim":
-            return self._claim_intact(*arguments)
+            return self._claim_bounded(*arguments)
         try:
             text = encode(calls.dump_call(name, arguments))
             if admit is not None:
@@ -168,29 +175,19 @@ class Replica(DetachedMemoryStore):
             return dict(self._locks)
         return dict(self._cursors) if name == "advance" else None, len(self._change.touched)
 
-    def _claim_intact(self, processor: str, limit: int, lease: Lease, last_chance: bool) -> Claimed:
-        """Fail damaged jobs here, since their bytes might pass for a payload with some serde."""
-        claimed = self._claim_bounded(processor, limit, lease, last_chance)
-        if damaged := [run for run in claimed.runs if isinstance(run.data, Damaged)]:
-            self.apply("settle", ([(run, FAILED, _DAMAGED) for run in damaged],))
-            self._change.damaged += (run.job_id for run in damaged)
-            # Their keys may have passed on.
-            rest = self._claim_bounded(processor, 0, lease, False)
-            return rest._replace(runs=[run for run in claimed.runs if not isinstance(run.data, Damaged)])
-        return claimed
-
     def _claim_bounded(self, processor: str, limit: int, lease: Lease, last_chance: bool) -> Claimed:
         line = self._ledger.lines.get(processor)
         delayed = line and line.count_delayed()
         runs: list[Run] = []
         size = 0
         while True:
-            claimed = self.claim(processor, min(limit, 1), lease, last_chance and not runs)
+            step = min(limit - len(runs), (_LARGEST_CLAIM - size) // (self._largest + 1) + 1)
+            claimed = self.claim(processor, step, lease, last_chance and not runs)
             runs += claimed.runs
             size += sum(size_of(run.data) for run in claimed.runs)
             if len(runs) >= limit or claimed.due_in != 0 or size >= _LARGEST_CLAIM:
                 break
-        self._change.claimed += (run.job_id for run in runs)
+        self._change.moved += (run.job_id for run in runs)
         # Delayed runs that have come due take their place in line even if none is claimed.
         if runs or delayed != (line and line.count_delayed()):
             call = calls.dump_call("claim", (processor, len(runs), lease, last_chance))
@@ -218,8 +215,6 @@ class Replica(DetachedMemoryStore):
         self._note_moves()
         for given, stored in change.stamps:
             stamp(given, stored)
-        for job_id in change.damaged:
-            _logger.error("job %r failed: %s", job_id, _DAMAGED.message)
         return self._notice()
 
     def _notice(self) -> Notice:
@@ -251,7 +246,7 @@ class Replica(DetachedMemoryStore):
     def _take_in(self, bodies: Mapping[str, Bodies]) -> None:
         for job_id, found in bodies.items():
             for run in self._runs_of(job_id):
-                _fill(run, found)
+                found.fill(run)
 
     def _note_moves(self) -> None:
         for job_id in dict.fromkeys(self._change.touched):
@@ -265,18 +260,24 @@ class Replica(DetachedMemoryStore):
 
     def file_jobs(self) -> None:
         """Bring the files up to date. Deletions go first, since the rest may need the space."""
-        touches = Counter(self._change.touched)
-        only_claimed = {job_id for job_id in self._change.claimed if touches[job_id] == 1}
+        touches, moves = Counter(self._change.touched), Counter(self._change.moved)
         for job_id in sorted(self.unfiled, key=self._places.__contains__):
             sources, self.unfiled[job_id] = self.unfiled[job_id], PLACES
-            name, place = jobfile.name_of(job_id), self._places.get(job_id)
-            if place is None:
-                self._folder.unfile(name, sources)
-            elif not (job_id in only_claimed and sources == ("pending",) and self._folder.move_claimed(name)):
-                self._folder.refile(name, jobfile.render(self._runs_of(job_id)), sources, place)
+            self._file(job_id, sources, only_moved=touches[job_id] == moves[job_id] == 1)
             del self.unfiled[job_id]
         # An emptied dict stays as slow to walk as it was at its largest.
         self.unfiled = {}
+
+    def _file(self, job_id: str, sources: Collection[str], *, only_moved: bool) -> None:
+        name, place = jobfile.name_of(job_id), self._places.get(job_id)
+        if place is None:
+            self._folder.unfile(name, sources)
+        elif not (only_moved and len(sources) == 1 and self._folder.move(name, next(iter(sources)), place)):
+            runs = self._runs_of(job_id)
+            self._folder.refile(name, jobfile.render(runs, self._is_held(runs[-1])), sources, place)
+
+    def _is_held(self, run: Run) -> bool:
+        return self._ledger.graph.nodes[run.job_id].held if run.terms.after else run.state is PENDING
 
     def dirty_files(self) -> list[str]:
         kept = self._dirty & self._places.keys()
@@ -297,9 +298,7 @@ class Replica(DetachedMemoryStore):
     def shed_bodies(self) -> None:
         """After a checkpoint the files are synced, and no job is dirty."""
         for job_id in self._dirty:
-            for run in self._runs_of(job_id):
-                run.data = size_of(run.data)
-                run.result = None if run.result is None else size_of(run.result)
+            shed_bodies(self._runs_of(job_id))
         self._dirty, self.unfiled = set(), {}
 
     def end(self) -> None:
@@ -309,10 +308,3 @@ class Replica(DetachedMemoryStore):
 
 def _lacks_bodies(run: Run) -> bool:
     return isinstance(run.data, int) or isinstance(run.result, int)
-
-
-def _fill(run: Run, bodies: Bodies) -> None:
-    if isinstance(run.data, int):
-        run.data = bodies.payload_of(run)
-    if isinstance(run.result, int):
-        run.result = bodies.result or b""

@@ -1,11 +1,12 @@
 """The journal, the replica and the job files, kept in step. Callers hold the folder's lock.
 
 An exchange takes effect when its line in the journal is synced. The job files are written after that,
-unsynced, and then the journal is marked. So there are three ways to recover:
+unsynced, and then the journal is marked. So there are four ways to recover:
 
 - A commit with no mark: its process died or could not write. Whoever comes next files those jobs.
 - Commits in a folder that nobody has open: the power may have failed, so every dirty job is filed again.
 - A commit that could not be written: the replica is ahead of the journal, and is read anew.
+- No journal, because a damaged one was deleted: the next process to open the folder rebuilds it.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -23,7 +25,9 @@ from ..._model.run import Run
 from ..port import Call, Notice
 from .calls import READS
 from .folder import Folder
+from .index import dump_ledger
 from .journal import HEADROOM, Journal, encode
+from .rebuild import rebuild
 from .replica import Replica
 
 _CHECKPOINT_RETRY_SECONDS = 5.0
@@ -38,10 +42,10 @@ class _Budget:
     def __init__(self, folder: Folder, journal: Journal, trouble: OSError | None) -> None:
         self._folder, self._journal, self._trouble = folder, journal, trouble
         self._disk: os.statvfs_result | None = None
-        self._length = self._files = 0
+        self._length = self.files = 0
 
     def admit(self, runs: Sequence[Run], length: int) -> None:
-        length, files = self._length + length, self._files + len(runs)
+        length, files = self._length + length, self.files + len(runs)
         try:
             if self._trouble is not None:
                 raise self._trouble.with_traceback(None)
@@ -53,7 +57,7 @@ class _Budget:
             self._journal.make_room(length + HEADROOM)
         except OSError as error:
             raise self._folder.error(error) from error
-        self._length, self._files = length, files
+        self._length, self.files = length, files
 
 
 class Spool:
@@ -61,9 +65,11 @@ class Spool:
         self, folder: Folder, is_dead: Callable[[str], bool], tell: Callable[[Notice], None]
     ) -> None:
         self._folder, self._is_dead, self._tell = folder, is_dead, tell
-        if not folder.is_labelled():
-            if not os.path.exists(folder.journal):
-                Journal.begin(folder, 1, Replica(folder).index())
+        labelled = folder.is_labelled()
+        folder.discard_draft()
+        if not os.path.lexists(folder.journal):
+            Journal.begin(folder, None, dump_ledger(rebuild(folder)))
+        if not labelled:
             folder.sync_folders("state")
             folder.label()
         self._journal: Journal | None = None
@@ -118,7 +124,7 @@ class Spool:
         previous, journal = self._journal, Journal(self._folder)
         self._forget()
         self._journal = journal
-        if previous is not None and journal.generation == previous.generation + 1:
+        if previous is not None and journal.follows == previous.generation:
             self.replica.shed_bodies()
         else:
             self.replica = Replica(self._folder, journal.index())
@@ -170,6 +176,8 @@ class Spool:
                 notice = replica.committed(sources)
                 self._file_jobs()
                 self._tell(notice)
+                if not (budget.files or change.moved):
+                    self._folder.prepare_draft()
         except BaseException:
             self._forget()
             raise
@@ -189,6 +197,9 @@ class Spool:
             if self._trouble is None:
                 _logger.warning("the job files are out of date for now: %s", self._folder.error(error))
             self._trouble = error
+            # Somebody may have cleared out finished jobs by removing their folder.
+            with suppress(OSError):
+                self._folder.make_folders()
         else:
             self._trouble = None
 
@@ -199,7 +210,7 @@ class Spool:
             return
         try:
             self._folder.sync_files(self.replica.dirty_files())
-            Journal.begin(self._folder, journal.generation + 1, self.replica.index())
+            Journal.begin(self._folder, journal.generation, self.replica.index())
             self.catch_up()
         except (OSError, StoreError) as error:
             _logger.warning("the journal %r could not be shortened: %s", self._folder.journal, error)

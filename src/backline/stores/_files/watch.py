@@ -5,15 +5,15 @@ from __future__ import annotations
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
-from contextlib import closing
 
 from .inbox import Inbox, is_candidate
 from .jobfile import looks_like_ours
 
 _STEP_MS = 25
 _TICK_MS = 200
-# The OS reports the store's own files too, to every process. Past this many in a batch, the watch takes
+# The OS reports the store's own files too, to every process. Past this many in a tick, the watch takes
 # a rest, and the scans that those exchanges make anyway stand in for it.
 _BUSY_EVENTS = 50
 _REST_SECONDS = 2.0
@@ -25,12 +25,14 @@ _logger = logging.getLogger("backline")
 class Watch:
     def __init__(self, path: str, inbox: Inbox, wake: Callable[[], None]) -> None:
         self._path, self._inbox, self._wake = path, inbox, wake
-        self._stop = threading.Event()
+        self._stop, self._rest = threading.Event(), threading.Event()
+        self._own_events, self._tick_ends = 0, 0.0
         self._thread = threading.Thread(target=self._run, name="backline folder watch", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self._stop.set()
+        self._rest.set()
         self._thread.join()
 
     def _run(self) -> None:
@@ -43,20 +45,37 @@ class Watch:
                     _logger.warning(_NO_WATCH, self._path, error)
                 warned = True
             self._stop.wait(_REST_SECONDS)
+            self._rest.clear()
 
     def _watch_until_busy(self) -> None:
-        # The `watch` generator would log every batch of events at level INFO.
-        from watchfiles._rust_notify import RustNotify
+        import watchfiles
 
-        inbox = self._inbox
-        with closing(RustNotify([self._path], False, False, 0, False, False)) as watcher:
-            # Files may have arrived before it was watching.
-            inbox.ask_for_scan()
-            while (events := watcher.watch(_TICK_MS, _STEP_MS, _TICK_MS, self._stop)) != "stop":
-                names = set() if isinstance(events, str) else {os.path.basename(path) for _, path in events}
-                strangers = [name for name in names if not looks_like_ours(name)]
-                inbox.hint(filter(is_candidate, strangers))
-                if inbox.is_due():
-                    self._wake()
-                if len(names) - len(strangers) > _BUSY_EVENTS:
-                    return
+        batches = watchfiles.watch(
+            self._path,
+            watch_filter=lambda change, path: self._is_news(path) and change != watchfiles.Change.deleted,
+            debounce=_TICK_MS,
+            step=_STEP_MS,
+            stop_event=self._rest,
+            rust_timeout=_TICK_MS,
+            yield_on_timeout=True,
+            force_polling=False,
+            recursive=False,
+        )
+        for number, changes in enumerate(batches):
+            if number == 0:
+                # Files may have arrived before it was watching.
+                self._inbox.ask_for_scan()
+            self._inbox.hint({os.path.basename(path) for _, path in changes})
+            if self._inbox.is_due():
+                self._wake()
+
+    def _is_news(self, path: str) -> bool:
+        name = os.path.basename(path)
+        if not looks_like_ours(name):
+            return is_candidate(name)
+        if (now := time.monotonic()) > self._tick_ends:
+            self._own_events, self._tick_ends = 0, now + _TICK_MS / 1000
+        self._own_events += 1
+        if self._own_events == _BUSY_EVENTS:
+            self._rest.set()
+        return False

@@ -1,0 +1,145 @@
+"""The ledger that the job files describe, for a folder that has no journal.
+
+A crash may have left the files behind one another, so they are first made to agree: one file for each job,
+no job waiting for a parent that cannot succeed, and at most two unfinished jobs for each key. Every step
+can be repeated, since the journal is only written afterwards.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import attrs
+
+from ..._model.run import Run, dependency_failure
+from ..._model.states import CANCELLED, FAILED, PENDING, WAITING
+from .._memory.ledger import Key, Ledger
+from . import jobfile
+from .folder import INTAKE, PLACES, Folder
+from .index import shed_bodies
+
+_logger = logging.getLogger("backline")
+
+
+class _Found(NamedTuple):
+    runs: list[Run]
+    held: bool
+    place: str
+    name: str
+
+    @property
+    def latest(self) -> Run:
+        return self.runs[-1]
+
+    @property
+    def advancement(self) -> tuple[int, bool]:
+        return self.latest.seq, self.latest.finished_at is not None
+
+
+def rebuild(folder: Folder) -> Ledger:
+    """Every run that was running is waiting again. The files are synced, and the runs hold no bodies."""
+    now, jobs = time.time(), _one_file_for_each_job(folder)
+    ledger = Ledger(math.inf)
+    for run in sorted((run for job in jobs.values() for run in job.runs), key=lambda run: run.seq):
+        run.seq = ledger.seq = max(run.seq, ledger.seq + 1)
+        if run is jobs[run.job_id].latest:
+            ledger.jobs[run.job_id] = run
+        else:
+            ledger.earlier.setdefault(run.job_id, []).append(run)
+    _fail_orphans(ledger.jobs, now)
+    _assign_keys(ledger, jobs)
+    for run in ledger.jobs.values():
+        _put_in_line(ledger, run, jobs[run.job_id].held, now)
+    ended = ((run.finished_at, run.seq, run) for run in ledger.jobs.values() if run.finished_at is not None)
+    for _, _, run in sorted(ended, reverse=True):
+        ledger.line(run.processor).shelves[run.state].put_oldest(run)
+    if jobs:
+        folder.sync_files([_refile(folder, job) for job in jobs.values()])
+        _logger.warning(
+            "%r had no journal, so its %d jobs were read from their files; "
+            "no processor is paused now, and cron schedules start afresh",
+            folder.root,
+            len(jobs),
+        )
+    return ledger
+
+
+def _job_files(folder: Folder) -> Iterator[_Found]:
+    for place in PLACES:
+        for name in filter(jobfile.looks_like_ours, os.listdir(folder.path(place, ""))):
+            if job := jobfile.job_in(folder.read(place, name)):
+                shed_bodies(job[0])
+                yield _Found(*job, place, name)
+            elif place != INTAKE:
+                _logger.warning("%r is damaged, so its job was not recovered", folder.path(place, name))
+
+
+def _one_file_for_each_job(folder: Folder) -> dict[str, _Found]:
+    jobs: dict[str, _Found] = {}
+    for found in sorted(_job_files(folder), key=lambda found: found.advancement):
+        if outdated := jobs.get(found.latest.job_id):
+            folder.unfile(outdated.name, [outdated.place])
+        jobs[found.latest.job_id] = found
+    # The saved file that a job came from must not become a second job.
+    for name in os.listdir(folder.path(INTAKE, "")):
+        if (job := jobs.get(name.partition(".")[0])) and job.place != INTAKE:
+            folder.unfile(name, [INTAKE])
+    return jobs
+
+
+def _fail_orphans(jobs: Mapping[str, Run], now: float) -> None:
+    children: defaultdict[str, list[Run]] = defaultdict(list)
+    for run in jobs.values():
+        for parent_id in run.terms.after:
+            children[parent_id].append(run)
+    broken = [name for name in children if name not in jobs or jobs[name].state in (FAILED, CANCELLED)]
+    for parent_id in broken:
+        for child in children[parent_id]:
+            if child.finished_at is None:
+                child.conclude(FAILED, dependency_failure(parent_id), now)
+                broken.append(child.job_id)
+
+
+def _assign_keys(ledger: Ledger, jobs: Mapping[str, _Found]) -> None:
+    holders: defaultdict[tuple[str, str], list[Run]] = defaultdict(list)
+    for job in sorted(jobs.values(), key=lambda job: job.runs[0].seq):
+        if (run := job.latest).terms.key is not None and run.finished_at is None:
+            holders[run.processor, run.terms.key].append(run)
+    for name, (*older, newest) in holders.items():
+        ledger.keys[name] = Key(older.pop().job_id if older else None, newest.job_id)
+        for run in older:
+            run.terms = attrs.evolve(run.terms, key=None)
+
+
+def _put_in_line(ledger: Ledger, run: Run, held: bool, now: float) -> None:
+    graph, line = ledger.graph, ledger.line(run.processor)
+    if run.terms.after:
+        stored = tuple(filter(ledger.jobs.__contains__, run.terms.after))
+        graph.link(Run(run.job_id, run.processor, None, attrs.evolve(run.terms, after=stored, held=held)))
+    if run.finished_at is not None:
+        # No parent is spared yet, so there is none to put back on a shelf.
+        list(graph.unpin_parents(run))
+    elif held or (run.terms.after and graph.nodes[run.job_id].unmet):
+        run.state = PENDING
+    line.counts[run.state] += 1
+    if run.state is WAITING:
+        ledger.enqueue(run, line, now)
+
+
+def _refile(folder: Folder, job: _Found) -> str:
+    """The name changes with an id that the file could only spell out."""
+    place, name = jobfile.FOLDER_OF[job.latest.state], jobfile.name_of(job.latest.job_id)
+    if (place, name) != (job.place, job.name):
+        bodies = jobfile.bodies_in(folder.read(job.place, job.name))
+        runs = [run.copy() for run in job.runs]
+        for run in runs:
+            bodies.fill(run)
+        folder.replace(folder.path(job.place, job.name), jobfile.render(runs, job.held), sync=True)
+        os.rename(folder.path(job.place, job.name), folder.path(place, name))
+    return folder.path(place, name)
