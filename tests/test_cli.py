@@ -133,6 +133,14 @@ def test_add_takes_the_queues_options(cli):
     assert cli.states()[held] == "waiting"
 
 
+def test_show_names_a_jobs_parents_and_key(cli):
+    keyed, other = cli("add", "a", "--coalesce-key", "doc:\x1b7"), cli("add", "a")
+    child = cli("add", "a", "--after", keyed, "--after", other)
+    assert re.search(rf"After +{keyed}\n +{other}\n", cli("show", child))
+    assert re.search(r"Key +doc:[!-~]+7\n", cli("show", keyed))
+    assert cli.json("show", child)[0]["after"] == [keyed, other]
+
+
 def test_wait_prints_the_result_or_fails_with_the_error(cli):
     cli("add", "flaky", '"fine"', "--job-id", "good")
     cli("add", "flaky", '"broken"', "--job-id", "bad")

@@ -249,9 +249,11 @@ def test_help_loads_nothing_heavy():
 
 def test_web_serves_the_dashboard_until_a_signal(project):
     job = project.client.add("mail")
-    server = project.start("web", "--port", "0", "--read-only")
+    server = project.start("web", "--port", "0", "--read-only", "--allow-host", "jobs.example")
     url = re.search(r"http://127\.0\.0\.1:\d+", server.stdout.readline())[0]
     assert job.job_id in httpx.get(f"{url}/jobs/{job.job_id}", trust_env=False).text
+    for name, answer in ("jobs.example", 200), ("other.example", 400):
+        assert httpx.get(url, headers={"host": name}, trust_env=False).status_code == answer
     status, _, err = project.run("web", "--port", url.rpartition(":")[2])
     assert (status, err.count("\n")) == (1, 1)
     server.terminate()

@@ -205,3 +205,12 @@ def test_only_the_store_suite_needs_pytest():
         "testing.StoreConformance; assert 'pytest' in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+async def test_assert_added_takes_parents_as_add_does():
+    async with open_queue([send], start=False) as queue:
+        parent = await queue.add(send, Mail("a"))
+        child = await queue.add(send, Mail("b"), after=[parent])
+        for after in [parent], [parent.job_id]:
+            assert (await assert_added(queue, send, after=after, count=1)).job_id == child.job_id
+        await assert_not_added(queue, send, after=[child])

@@ -546,3 +546,25 @@ def test_without_the_extra_the_import_says_what_to_install():
     program = "import sys; sys.modules['starlette'] = None; import backline.web"
     error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert re.search(r"ImportError: .*starlette.*backline\[web\]", error)
+
+
+async def test_a_jobs_page_links_its_parents_and_shows_its_key(memory):
+    async with backline.open_queue([echo], store=memory) as queue, visiting(memory) as http:
+        keyed = await queue.add(echo, 0, coalesce_key=MARKUP)
+        page = await http.get(f"/jobs/{keyed.job_id}")
+        assert f"Coalescing key {MARKUP}" in words(page)
+        assert MARKUP not in page.text
+
+        odd = await queue.add(echo, 1, job_id="..", pending=True)
+        many = await queue.add_many(echo, range(30), pending=True)
+        child = await queue.add(echo, 2, after=[keyed, odd, odd, *many])
+        await queue.drain()
+        page = await http.get(f"/jobs/{child.job_id}")
+        assert f"Parents {keyed.job_id} success .. pending" in words(page)
+        assert "Parents left out: 7." in words(page)
+        [link] = [address for address in addresses(page) if "run=" in address]
+        assert "/ echo .. pending" in words(await http.get(link))
+
+        await queue.cancel(child)
+        await queue.purge("success")
+        assert f"{keyed.job_id} pruned" in words(await http.get(f"/jobs/{child.job_id}"))

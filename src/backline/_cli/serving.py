@@ -83,9 +83,18 @@ async def reaper(log_level: str, store: str) -> None:
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a token.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, metavar="PORT", help="[default: 8000]")
 @click.option("--token", envvar="BACKLINE_TOKEN", help="What visitors must know.  [default: $BACKLINE_TOKEN]")
+@click.option(
+    "--allow-host",
+    "allowed_hosts",
+    multiple=True,
+    metavar="NAME",
+    help="Answer to this name too, as behind a proxy; may be repeated.",
+)
 @click.option("--read-only", is_flag=True, help="Allow no retry, cancel, release or pause.")
 @store_option
-def web(host: str, port: int, token: str | None, read_only: bool, store: str) -> None:
+def web(
+    host: str, port: int, token: str | None, allowed_hosts: tuple[str, ...], read_only: bool, store: str
+) -> None:
     """Serve the dashboard. It needs backline[web]."""
     from ..web import serve
 
@@ -96,6 +105,7 @@ def web(host: str, port: int, token: str | None, read_only: bool, store: str) ->
         port=port,
         token=token,
         read_only=read_only,
+        allowed_hosts=allowed_hosts,
         on_ready=lambda url: say(f"The dashboard is at {url}"),
     )
 

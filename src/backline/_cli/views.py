@@ -172,6 +172,10 @@ def job(runs: Sequence[JobRecord]) -> Iterator[Text]:
         yield _field("Priority", str(latest.priority))
     if latest.headers:
         yield _field("Headers", _value(latest.headers))
+    if latest.after:
+        yield _field("After", "\n".join(map(one_line, latest.after)))
+    if latest.coalesce_key is not None:
+        yield _field("Key", one_line(latest.coalesce_key))
     yield _field("Payload", _value(latest.job_data))
     for number, run in enumerate(runs, 1):
         yield Text()

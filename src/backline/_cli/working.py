@@ -6,7 +6,7 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, TypeAlias
 
@@ -66,9 +66,10 @@ class Shift:
             queue.on(events.Failed, self._note_failure)
             await nursery.start(self._serve, queue)
             queue.start()
-            served = _announce(queue)
+            names = ", ".join(queue.served) or "nothing"
+            log.info("worker %d started on %r for %s", os.getpid(), queue.store, names)
             if self._drain:
-                nursery.start_soon(_show_progress, queue, served)
+                nursery.start_soon(_show_progress, queue)
             else:
                 await self._signalled.wait()
         log.info(
@@ -84,8 +85,7 @@ class Shift:
         # No other task runs between these two lines, so the worker is announced only once it hears signals.
         task_status.started()
         await queue.serve()
-        grace = queue._worker.settings.grace
-        log.info("stopping; running jobs have %g s to end, or until a second signal", grace)
+        log.info("stopping; running jobs have %g s to end, or until a second signal", queue.grace)
         self._signalled.set()
 
     def _note_success(self, event: events.Succeeded) -> None:
@@ -99,19 +99,10 @@ class Shift:
         self._failed += event.rescheduled is None
 
 
-def _announce(queue: Queue) -> Collection[str]:
-    dispatcher = queue._worker.dispatcher
-    names = list(dispatcher.lanes)
-    log.info(
-        "worker %d started on %r for %s", os.getpid(), dispatcher.link.store, ", ".join(names) or "nothing"
-    )
-    return names
-
-
-async def _show_progress(queue: Queue, served: Collection[str]) -> None:
+async def _show_progress(queue: Queue) -> None:
     if not sys.stderr.isatty():
         return
-    before = None
+    before, served = None, queue.served
     with progress_bar("Draining") as show, suppress(QueueClosedError):
         while True:
             with suppress(StoreError):

@@ -13,7 +13,7 @@ from .states import FINAL_STATES, SUCCESS, JobErrorCode, JobState
 
 FIELDS = (
     *("job_id", "run_id", "processor_name", "job_data", "state", "attempt", "priority", "headers"),
-    *("created_at", "run_at", "started_at", "finished_at"),
+    *("after", "coalesce_key", "created_at", "run_at", "started_at", "finished_at"),
     *("progress", "progress_detail", "progress_updated_at"),
     *("result", "error_code", "error_message", "error_details", "traceback"),
 )
@@ -73,6 +73,17 @@ class JobRecord:
     @property
     def headers(self) -> Mapping[str, str]:
         return dict(self._run.terms.headers)
+
+    @property
+    def after(self) -> tuple[str, ...]:
+        """The ids of the job's parents, in the order in which they were given."""
+        return self._run.terms.after
+
+    @property
+    def coalesce_key(self) -> str | None:
+        terms = self._run.terms
+        # The key of a cron tick is Backline's own.
+        return terms.key if terms.tick is None else None
 
     @property
     def sequence(self) -> int:

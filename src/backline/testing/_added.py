@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._contract.processor import MISSING
+from .._engine.terms import parents_in
 from .._model import options
 from .._model.record import FIELDS, JobRecord
 from .._queue.queue import Queue, Target
@@ -28,7 +29,8 @@ async def assert_added(
     """Assert that a matching job was added, or exactly `count` of them, and return the oldest.
 
     A job matches if its payload equals `data`, its latest record has these `fields`, and `where` holds
-    for that record. `headers` matches a record that has at least those given.
+    for that record. `headers` matches a record that has at least those given, and `after` takes
+    jobs or their ids.
     """
     __tracebackhide__ = True
     if count is not None:
@@ -74,6 +76,8 @@ class _Search:
             raise TypeError(f"a job's record has no field {field!r}; {options.suggestion(field, FIELDS)}")
         route = queue._tracker.directory.route(processor)
         payload = {} if data is MISSING else {"job_data": route.payload.peek(route.stored(data))}
+        if "after" in fields:
+            fields["after"] = tuple(getattr(parent, "job_id", parent) for parent in parents_in(fields))
         self._name = route.name
         self._where = where
         self._wanted = payload | fields

@@ -72,7 +72,7 @@ class Guard:
         host = request.headers.get("host", "")
         name = _name_in(host) or ""
         if not (is_loopback(name) or name in self._hosts or "*" in self._hosts):
-            fix = "Open the dashboard at localhost, or list this name in allowed_hosts."
+            fix = "Open the dashboard at localhost, or allow this name with --allow-host or allowed_hosts."
             raise Problem(400, "Unknown host", f"“{clip(host)}” is not a name of this server. {fix}")
 
     def check_origin(self, request: Request) -> None:

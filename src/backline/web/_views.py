@@ -17,6 +17,7 @@ from ._throughput import Throughput
 
 PAGE_SIZE = 50
 RUNS_SHOWN = 25
+PARENTS_SHOWN = 25
 
 
 def _totals(counts: Iterable[Counts]) -> dict[str, int]:
@@ -82,9 +83,12 @@ def runs_of(client: Client, job: str | int) -> list[JobRecord]:
 def job(client: Client, job: str | int) -> View:
     runs = runs_of(client, job)
     latest = runs[-1]
+    parents = list(dict.fromkeys(latest.after))
     return {
         "now": datetime.now(UTC),
         "job": latest,
+        "parents": {parent: client.get_latest_by_job_id(parent) for parent in parents[:PARENTS_SHOWN]},
+        "parents_left_out": max(0, len(parents) - PARENTS_SHOWN),
         "first": runs[0],
         "runs": list(enumerate(runs, 1))[: -RUNS_SHOWN - 1 : -1],
         "runs_left_out": max(0, len(runs) - RUNS_SHOWN),
