@@ -93,7 +93,7 @@ async def test_middleware_sees_validated_input_and_can_replace_it(store):
 
 async def test_the_input_can_be_replaced_with_none():
     async def blank(ctx, call_next):
-        return await call_next(input=None)
+        return await call_next(None, None)
 
     assert await result_of(processor.use(blank)(lambda data: [data]), 1) == [None]
 

@@ -45,7 +45,7 @@ def _in_thread(handler: Callable[[Any, Any], Any]) -> Step:
 
 def _wrapped(function: MiddlewareFunction, inner: Step) -> Step:
     def step(_: Any, ctx: Context[Any]) -> Awaitable[Any]:
-        def call_next(values: Mapping[str, Any] | None = None, *, input: Any = MISSING) -> Awaitable[Any]:
+        def call_next(values: Mapping[str, Any] | None = None, input: Any = MISSING) -> Awaitable[Any]:
             if values is not None:
                 ctx.values.update(values)
             if input is not MISSING:

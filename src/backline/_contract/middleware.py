@@ -17,7 +17,7 @@ class CallNext(Protocol):
     `values` are merged into `ctx.values`, and `input` replaces the payload.
     """
 
-    def __call__(self, values: Mapping[str, Any] | None = None, *, input: Any = ...) -> Awaitable[Any]: ...
+    def __call__(self, values: Mapping[str, Any] | None = None, input: Any = ...) -> Awaitable[Any]: ...
 
 
 MiddlewareFunction: TypeAlias = Callable[[Any, CallNext], Awaitable[Any]]

@@ -6,6 +6,7 @@ import dataclasses
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from types import TracebackType
 from typing import Any
 
 import attrs
@@ -156,11 +157,26 @@ def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {said}" if said else type(error).__name__
 
 
-def _trace(error: BaseException) -> str:
-    frames = error.__traceback__
-    # Every traceback would start with the same frames of the slot and the chain.
-    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("backline."):
+def _without_plumbing(frames: TracebackType | None) -> TracebackType | None:
+    """Leave out the frames by which Backline reached the user's code, through trio's threads or not."""
+    kept: list[TracebackType] = []
+    plumbing: list[TracebackType] = []
+    while frames is not None:
+        package = str(frames.tb_frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "backline" or (plumbing and package in ("trio", "outcome")):
+            plumbing.append(frames)
+        else:
+            plumbing.clear()
+            kept.append(frames)
         frames = frames.tb_next
+    # Frames that lead to no user code show where the error arose.
+    for entry in reversed(kept + plumbing if kept else plumbing[-1:]):
+        frames = TracebackType(frames, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return frames
+
+
+def _trace(error: BaseException) -> str:
+    frames = _without_plumbing(error.__traceback__)
     lines = traceback.TracebackException(type(error), error, frames, max_group_width=100).format()
     return _text("".join(lines), LONGEST_TRACEBACK)
 
