@@ -1,0 +1,146 @@
+"""No job is lost while real workers are killed in mid-job: `pytest -s tests/soak/kills.py`."""
+
+import logging
+import multiprocessing
+import os
+import random
+import signal
+import struct
+import time
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+import trio
+
+import backline
+from tests.fleet import STALL
+
+KILLS = 200
+WORKERS = 3
+#: On Redis a killed worker's jobs wait this long.
+LEASE = 2
+#: Every tenth job adds the next one, so that producers die in mid-write too.
+FAMILY = 10
+#: A job's number and its worker's process id, appended to a file as the handler starts.
+START = struct.Struct("II")
+
+
+@backline.processor(concurrency=20)
+async def double(number, ctx):
+    os.write(ctx.app, START.pack(number, os.getpid()))
+    if number % FAMILY == 0:
+        await ctx.queue.add(double, number + 1, job_id=f"child {number + 1}")
+    await trio.sleep(0.001)
+    return 2 * number
+
+
+def work(url, log):
+    async def serve():
+        app = os.open(log, os.O_WRONLY | os.O_APPEND)
+        async with backline.open_queue([double], store=url, app=app, visibility_timeout=LEASE):
+            await trio.sleep_forever()
+
+    logging.disable()
+    trio.run(serve)
+
+
+class Workers:
+    def __init__(self, url, log):
+        self._arguments = url, log
+        # Forking from a server that has done the imports leaves the time for work.
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload([__name__, "backline._queue", "apsw", "redis", "watchfiles"])
+        self.alive = {}
+
+    def start(self):
+        process = self._context.Process(target=work, args=self._arguments)
+        process.start()
+        self.alive[process.pid] = process
+
+    def kill(self, pid):
+        process = self.alive.pop(pid)
+        process.kill()
+        process.join()
+        return process.exitcode
+
+
+@contextmanager
+def running_workers(url, log):
+    workers = Workers(url, log)
+    try:
+        for _ in range(WORKERS):
+            workers.start()
+        yield workers
+    finally:
+        for pid in list(workers.alive):
+            workers.kill(pid)
+
+
+def starts_in(log, skip=0):
+    with log.open("rb") as file:
+        file.seek(skip * START.size)
+        written = file.read()
+    return list(START.iter_unpack(written[: len(written) - len(written) % START.size]))
+
+
+async def first_to_start(log, least, workers):
+    """The worker that is next seen to start a job with this number or a higher one."""
+    seen = max(log.stat().st_size // START.size - 1000, 0)
+    while True:
+        for number, pid in starts_in(log, seen):
+            seen += 1
+            if number >= least and pid in workers.alive:
+                return pid
+        await trio.sleep(0.001)
+
+
+async def add_and_kill(queue, workers, log, jobs):
+    """Add the jobs in rounds, and at a random point of each kill a worker that has got there."""
+    chance, share = random.Random(0), jobs // KILLS
+    for first in range(0, jobs, share):
+        await queue.add_many("double", [n for n in range(first, first + share) if n % FAMILY != 1])
+        with trio.fail_after(60):
+            victim = await first_to_start(log, first + chance.randrange(share * 3 // 4), workers)
+        assert workers.kill(victim) == -signal.SIGKILL
+        workers.start()
+
+
+async def await_the_end(queue):
+    with trio.fail_after(120):
+        while (counts := (await queue.counts())["double"]).waiting or counts.running:  # noqa: ASYNC110
+            await trio.sleep(0.1)
+    return counts
+
+
+@pytest.mark.timeout(1800)
+async def test_no_job_is_lost_through_many_kills(store_url, tmp_path):
+    kind = store_url.partition(":")[0]
+    jobs, began = 10_000 if kind == "file" else 100_000, time.monotonic()
+    (log := tmp_path / "starts").touch()
+    async with backline.open_queue([], store=store_url, start=False) as queue:
+        with running_workers(store_url, log) as workers:
+            await add_and_kill(queue, workers, log, jobs)
+            counts = await await_the_end(queue)
+            assert all(process.is_alive() for process in workers.alive.values())
+        records = await queue.find()
+
+    latest = {record.job_id: record for record in records}.values()
+    succeeded = sorted((run.job_data, run.result) for run in records if run.state == "success")
+    given_up = sorted(run.job_data for run in latest if run.state != "success")
+    stalls = Counter(run.job_data for run in records if run.error_code == STALL)
+    started = Counter(number for number, _ in starts_in(log))
+    print(
+        f"\n{kind}: {len(latest):,} jobs through {KILLS} kills in {time.monotonic() - began:.0f} s; "
+        f"{stalls.total():,} stalled runs, {started.total() - len(started):,} repeated starts, "
+        f"{len(given_up)} ended by max_stalls {given_up}"
+    )
+    stored = {run.job_data for run in latest}
+    never_added = {number + 1 for number in given_up if number % FAMILY == 0} - stored
+    assert stored == set(range(jobs)) - never_added
+    assert succeeded == [(number, 2 * number) for number in sorted(stored.difference(given_up))]
+    assert all(stalls[number] == 3 for number in given_up)
+    assert all(started[number] for number, _ in succeeded)
+    assert [number for number, times in started.items() if times > 1 + stalls[number]] == []
+    assert counts == backline.Counts(success=len(succeeded), failed=len(given_up))
+    assert stalls.total() >= KILLS, "the kills did not meet workers at work"
