@@ -126,3 +126,15 @@ async def test_a_map_whose_add_is_answered_as_the_queue_closes_is_told(store, au
             async with trio.open_nursery() as readers, backline.open_queue(store=store, start=False) as queue:
                 readers.start_soon(read, queue)
                 await trio.sleep(0.5)
+
+
+async def test_a_cancel_that_overtakes_the_answer_to_a_claim_interrupts_the_run(store, autojump_clock):
+    store.renews = True
+    async with open_worker(store, log := []) as queue, backline.open_queue(store=store, start=False) as other:
+        job = await other.add("long", "job", delay=1)
+        store.claim_takes = 2
+        await trio.sleep(2)
+        assert (await job.record()).state == "running"
+        await job.cancel()
+        await queue.drain()
+    assert log[1:] == [("job", "cancelled", 3)]
