@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 
+from benchmarks.chart import draw
 from benchmarks.harness import Row, argument_parser, report
 
 HOW = {"add": "add", "tasks": "100 tasks adding", "add_many": "add_many"}
@@ -188,10 +190,27 @@ SUITES: dict[str, Callable[[], list[Row]]] = {
     suite.__name__: suite for suite in (memory, sqlite, files, redis, graphs)
 }
 
+
+def bars(peers: dict[str, str], row_name: str) -> dict[str, str]:
+    return peers | {f"Backline, {how}": row_name.format(how) for how in HOW.values()}
+
+
+PANELS = {
+    "In memory": bars({"Hand-written trio pool": "pool", "huey": "huey", "taskiq": "taskiq"}, "{}, to pool"),
+    "SQLite": bars({"huey": "SqliteHuey"}, "sqlite {}"),
+    "Files": bars({"huey, which does not sync": "FileHuey"}, "files {}"),
+    "Redis": bars(
+        {"bullmq": "bullmq", "bullmq addBulk": "bullmq addBulk", "streaq": "streaq on trio"}, "redis {}"
+    ),
+}
+
 if __name__ == "__main__":
     parser = argument_parser(__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(SUITES)}")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the headline rows as an SVG")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite {min(unknown)!r}; choose from {', '.join(SUITES)}")
-    report([row for name in arguments.suites or ["memory"] for row in SUITES[name]()], arguments)
+    summaries = report([row for name in arguments.suites or ["memory"] for row in SUITES[name]()], arguments)
+    if arguments.chart:
+        arguments.chart.write_text(draw(PANELS, summaries))

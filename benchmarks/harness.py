@@ -146,13 +146,14 @@ def argument_parser(description: str | None = None) -> argparse.ArgumentParser:
     return parser
 
 
-def report(rows: Sequence[Row], arguments: argparse.Namespace) -> None:
+def report(rows: Sequence[Row], arguments: argparse.Namespace) -> list[Summary]:
     if arguments.rounds < 1:
         sys.exit(f"--rounds {arguments.rounds} is not valid; give 1 or more")
     if not (chosen := select(rows, arguments.only)):
         sys.exit(f"--only matches no row; choose from: {'; '.join(row.name for row in rows)}")
     summaries = measure(chosen, arguments.rounds)
     print(json.dumps(list(map(asdict, summaries)), indent=2) if arguments.json else as_markdown(summaries))
+    return summaries
 
 
 def main(rows: Sequence[Row], description: str | None = None) -> None:

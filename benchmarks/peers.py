@@ -184,7 +184,7 @@ async def streaq_rate(jobs: int) -> float:
             for data in payloads:
                 await work.enqueue(data)
             await done.wait()
-            while await worker.queue_size():  # noqa: ASYNC110 - it has no event for the last stored result
+            while await worker.queue_size():  # It has no event for the last stored result.
                 await trio.lowlevel.checkpoint()
             elapsed = perf_counter() - began
             await trio.sleep(0.1)  # Cancelling it in the middle of a command raises.
