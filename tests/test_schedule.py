@@ -145,3 +145,8 @@ def test_the_latest_tick_excludes_the_start_and_includes_the_end():
 def test_a_bad_schedule_fails_at_the_decorator(pattern, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         backline.processor.cron(pattern, **options)
+
+
+@pytest.mark.parametrize(("zone", "name"), [(UTC, "UTC"), (ZoneInfo("Asia/Tokyo"), "Asia/Tokyo")])
+def test_a_zone_can_be_given_as_an_object(zone, name):
+    assert Schedule("@daily", zone) == Schedule("@daily", name)

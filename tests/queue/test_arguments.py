@@ -139,3 +139,15 @@ async def test_the_most_distant_moments_can_be_stored_and_read(store):
             await queue.add(echo, 1, run_at=at.replace(tzinfo=UTC)) for at in (datetime.min, datetime.max)
         ]
         assert [(await first.wait()).run_at.year, (await last.record()).run_at.year] == [1, 9999]
+
+
+async def test_every_argument_can_be_given_by_the_name_that_the_manual_uses():
+    async with open_queue() as queue:
+        queue.register(processor_or_router=echo)
+        job = await queue.add(processor_or_name=echo, data=1)
+        await queue.add_many(processor_or_name="echo", items=[2])
+        async with queue.map(processor_or_name=echo, items=[3]) as results:
+            assert [result async for result in results] == [3]
+        record = await queue.get_by_run_id(id=job.run_id)
+        assert record == await queue.get_latest_by_job_id(id=job.job_id)
+        assert [record] == await queue.get_all_by_job_id(id=job.job_id)

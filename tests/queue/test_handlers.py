@@ -60,6 +60,16 @@ async def test_the_context_describes_the_run(store):
     assert job.run_id == first.run_id != second.run_id
 
 
+async def test_headers_are_a_plain_copy_that_can_be_returned(store):
+    @backline.processor
+    async def meddle(ctx):
+        ctx.headers.clear()
+        return ctx.headers
+
+    async with open_queue([meddle], store=store) as queue:
+        assert await (await queue.add(meddle, headers={"user": "7"})).result() == {"user": "7"}
+
+
 async def test_a_processor_fills_its_slots_and_no_more(store):
     gate = Gate(concurrency=7)
     async with open_queue([gate.processor], store=store) as queue:
@@ -186,6 +196,19 @@ async def test_each_run_starts_from_the_context_variables_that_open_queue_saw(au
         await queue.add_many(meddle, range(4))
         queue.start()
     assert seen == [("at open", None)] * 4
+
+
+async def test_a_handler_does_not_see_the_variables_of_the_run_before(store):
+    fresh = ContextVar("fresh", default=None)
+
+    @backline.processor
+    async def meddle(number):
+        seen = fresh.get()
+        fresh.set(number)
+        return seen
+
+    async with open_queue([meddle], store=store) as queue:
+        assert [await job.result() for job in await queue.add_many(meddle, range(20))] == [None] * 20
 
 
 async def test_a_thread_does_not_see_the_variables_of_the_run_before(store):

@@ -1,5 +1,7 @@
 """Job handles, records and look-ups."""
 
+import copy
+import pickle
 from collections import Counter
 
 import pytest
@@ -28,6 +30,15 @@ async def test_a_record_names_its_parents_and_its_key_in_every_run(store):
         (second.job_id, (), None): 2,
         (child.job_id, (second.job_id, first.job_id), None): 2,
     }
+
+
+async def test_records_and_the_errors_that_hold_them_can_be_copied_and_pickled(store):
+    async with open_queue([echo, broken], store=store) as queue:
+        record = await (await queue.add(echo, [1], headers={"user": "7"})).wait()
+        with pytest.raises(backline.JobFailedError) as raised:
+            await (await queue.add(broken, "why")).result()
+    assert pickle.loads(pickle.dumps(record)) == copy.deepcopy(record) == record
+    assert pickle.loads(pickle.dumps(raised.value)).record == raised.value.record
 
 
 def test_states_and_error_codes_are_strings():

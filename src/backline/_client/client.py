@@ -41,28 +41,34 @@ class Client:
 
     @overload
     def add(
-        self, processor: Processor[NoPayload, R], /, *, wait: bool = True, **options: Unpack[AddOptions]
+        self, processor_or_name: Processor[NoPayload, R], *, wait: bool = True, **options: Unpack[AddOptions]
     ) -> ClientJob[R]: ...
     @overload
     def add(
-        self, processor: Processor[P, R], /, data: P, *, wait: bool = True, **options: Unpack[AddOptions]
+        self, processor_or_name: Processor[P, R], data: P, *, wait: bool = True, **options: Unpack[AddOptions]
     ) -> ClientJob[R]: ...
     @overload
     def add(
-        self, processor: str, /, data: Any = ..., *, wait: bool = True, **options: Unpack[AddOptions]
+        self, processor_or_name: str, data: Any = ..., *, wait: bool = True, **options: Unpack[AddOptions]
     ) -> ClientJob[Any]: ...
     def add(
-        self, processor: Target, /, data: Any = MISSING, *, wait: bool = True, **options: Unpack[AddOptions]
+        self,
+        processor_or_name: Target,
+        data: Any = MISSING,
+        *,
+        wait: bool = True,
+        **options: Unpack[AddOptions],
     ) -> ClientJob[Any]:
         """Store a job, and return once it is committed."""
         plain = plain_parents(options)
-        return ClientJob(self._line, self._run(lambda queue: queue.add(processor, data, wait=wait, **plain)))
+        return ClientJob(
+            self._line, self._run(lambda queue: queue.add(processor_or_name, data, wait=wait, **plain))
+        )
 
     @overload
     def add_many(
         self,
-        processor: Processor[P, R],
-        /,
+        processor_or_name: Processor[P, R],
         items: Iterable[P],
         *,
         wait: bool = True,
@@ -70,14 +76,24 @@ class Client:
     ) -> list[ClientJob[R]]: ...
     @overload
     def add_many(
-        self, processor: str, /, items: Iterable[Any], *, wait: bool = True, **options: Unpack[AddOptions]
+        self,
+        processor_or_name: str,
+        items: Iterable[Any],
+        *,
+        wait: bool = True,
+        **options: Unpack[AddOptions],
     ) -> list[ClientJob[Any]]: ...
     def add_many(
-        self, processor: Target, /, items: Iterable[Any], *, wait: bool = True, **options: Unpack[AddOptions]
+        self,
+        processor_or_name: Target,
+        items: Iterable[Any],
+        *,
+        wait: bool = True,
+        **options: Unpack[AddOptions],
     ) -> list[ClientJob[Any]]:
         """Store a job for each item, all or none."""
         listed, plain = list(items_of(items)), plain_parents(options)
-        return self._handles(lambda queue: queue.add_many(processor, listed, wait=wait, **plain))
+        return self._handles(lambda queue: queue.add_many(processor_or_name, listed, wait=wait, **plain))
 
     def add_all(self, jobs: Iterable[JobSpec[Any]], *, wait: bool = True) -> list[ClientJob[Any]]:
         """Store different jobs, each made by `processor.job(...)`, all or none."""
@@ -97,14 +113,14 @@ class Client:
 
         return ClientJob(self._line, self._run(handle))
 
-    def get_by_run_id(self, run_id: str) -> JobRecord | None:
-        return self._run(lambda queue: queue.get_by_run_id(run_id))
+    def get_by_run_id(self, id: str) -> JobRecord | None:
+        return self._run(lambda queue: queue.get_by_run_id(id))
 
-    def get_latest_by_job_id(self, job_id: AnyJob) -> JobRecord | None:
-        return self._run(lambda queue: queue.get_latest_by_job_id(plain_job(job_id)))
+    def get_latest_by_job_id(self, id: AnyJob) -> JobRecord | None:
+        return self._run(lambda queue: queue.get_latest_by_job_id(plain_job(id)))
 
-    def get_all_by_job_id(self, job_id: AnyJob) -> list[JobRecord]:
-        return self._run(lambda queue: queue.get_all_by_job_id(plain_job(job_id)))
+    def get_all_by_job_id(self, id: AnyJob) -> list[JobRecord]:
+        return self._run(lambda queue: queue.get_all_by_job_id(plain_job(id)))
 
     def get_all_for_processor(self, name: Target) -> list[JobRecord]:
         return self._run(lambda queue: queue.get_all_for_processor(name))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import tzinfo
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
@@ -55,7 +56,7 @@ class ProcessorBuilder:
         self,
         pattern: str,
         *,
-        timezone: str = "UTC",
+        timezone: str | tzinfo = "UTC",
         catch_up: bool = True,
         **options: Unpack[ProcessorOptions],
     ) -> ProcessorBuilder:

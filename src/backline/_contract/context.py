@@ -87,7 +87,7 @@ class Context(Generic[AppT]):
 
     @property
     def headers(self) -> Mapping[str, str]:
-        return self._run.terms.headers
+        return dict(self._run.terms.headers)
 
     @property
     def scheduled_at(self) -> datetime | None:

@@ -45,6 +45,11 @@ def _expanded(pattern: str) -> str:
     return _ALIASES[alias]
 
 
+def _zone_name(timezone: str | tzinfo) -> str:
+    """A zone is stored by name, which `str` gives for a `ZoneInfo` and for `UTC`."""
+    return str(timezone) if isinstance(timezone, tzinfo) else timezone
+
+
 def _zone(name: str) -> tzinfo:
     import zoneinfo
 
@@ -63,7 +68,7 @@ class Schedule:
     """A cron pattern in a time zone. Its methods take and return Unix times."""
 
     pattern: str
-    timezone: str = "UTC"
+    timezone: str = attrs.field(default="UTC", converter=_zone_name)
     catch_up: bool = True
     _expression: str = attrs.field(init=False, eq=False, repr=False)
     _zone: tzinfo = attrs.field(init=False, eq=False, repr=False)

@@ -26,6 +26,14 @@ class Reader(Protocol):
     def result_of(self, run: Run) -> Any: ...
 
 
+class _AlreadyRead:
+    def payload_of(self, run: Run) -> Any:
+        return run.data
+
+    def result_of(self, run: Run) -> Any:
+        return run.result
+
+
 def to_datetime(moment: float | None) -> datetime | None:
     return None if moment is None else datetime.fromtimestamp(moment, UTC)
 
@@ -141,6 +149,14 @@ class JobRecord:
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in FIELDS}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle holds the values alone, without the queue's processors or a live exception."""
+        run = self._run.copy()
+        run.data, run.result = self.job_data, self.result
+        run.terms = attrs.evolve(run.terms, headers=self.headers)
+        run.failure = run.failure and attrs.evolve(run.failure, error=None)
+        return JobRecord, (run, _AlreadyRead())
 
     def __eq__(self, other: object) -> bool:
         return self.to_dict() == other.to_dict() if isinstance(other, JobRecord) else NotImplemented

@@ -45,27 +45,31 @@ class Queue:
 
     @overload
     async def add(
-        self, processor: Processor[NoPayload, R], /, *, wait: bool = True, **options: Unpack[AddOptions]
+        self, processor_or_name: Processor[NoPayload, R], *, wait: bool = True, **options: Unpack[AddOptions]
     ) -> Job[R]: ...
     @overload
     async def add(
-        self, processor: Processor[P, R], /, data: P, *, wait: bool = True, **options: Unpack[AddOptions]
+        self, processor_or_name: Processor[P, R], data: P, *, wait: bool = True, **options: Unpack[AddOptions]
     ) -> Job[R]: ...
     @overload
     async def add(
-        self, processor: str, /, data: Any = ..., *, wait: bool = True, **options: Unpack[AddOptions]
+        self, processor_or_name: str, data: Any = ..., *, wait: bool = True, **options: Unpack[AddOptions]
     ) -> Job[Any]: ...
     async def add(
-        self, processor: Target, /, data: Any = MISSING, *, wait: bool = True, **options: Unpack[AddOptions]
+        self,
+        processor_or_name: Target,
+        data: Any = MISSING,
+        *,
+        wait: bool = True,
+        **options: Unpack[AddOptions],
     ) -> Job[Any]:
         """Store a job. While its processor has `max_waiting` jobs waiting, wait or raise `QueueFullError`."""
-        return await self._intake.add(processor, data, options, wait)
+        return await self._intake.add(processor_or_name, data, options, wait)
 
     @overload
     async def add_many(
         self,
-        processor: Processor[P, R],
-        /,
+        processor_or_name: Processor[P, R],
         items: Iterable[P],
         *,
         wait: bool = True,
@@ -73,13 +77,23 @@ class Queue:
     ) -> list[Job[R]]: ...
     @overload
     async def add_many(
-        self, processor: str, /, items: Iterable[Any], *, wait: bool = True, **options: Unpack[AddOptions]
+        self,
+        processor_or_name: str,
+        items: Iterable[Any],
+        *,
+        wait: bool = True,
+        **options: Unpack[AddOptions],
     ) -> list[Job[Any]]: ...
     async def add_many(
-        self, processor: Target, /, items: Iterable[Any], *, wait: bool = True, **options: Unpack[AddOptions]
+        self,
+        processor_or_name: Target,
+        items: Iterable[Any],
+        *,
+        wait: bool = True,
+        **options: Unpack[AddOptions],
     ) -> list[Job[Any]]:
         """Store a job for each item, all or none."""
-        return await self._intake.add_many(processor, items, options, wait)
+        return await self._intake.add_many(processor_or_name, items, options, wait)
 
     async def add_all(self, jobs: Iterable[JobSpec[Any]], *, wait: bool = True) -> list[Job[Any]]:
         """Store different jobs, each made by `processor.job(...)`, all or none."""
@@ -88,8 +102,7 @@ class Queue:
     @overload
     def map(
         self,
-        processor: Processor[P, R],
-        /,
+        processor_or_name: Processor[P, R],
         items: Items[P],
         *,
         ordered: bool = True,
@@ -99,8 +112,7 @@ class Queue:
     @overload
     def map(
         self,
-        processor: Processor[P, R],
-        /,
+        processor_or_name: Processor[P, R],
         items: Items[P],
         *,
         ordered: bool = True,
@@ -110,8 +122,7 @@ class Queue:
     @overload
     def map(
         self,
-        processor: str,
-        /,
+        processor_or_name: str,
         items: Items[Any],
         *,
         ordered: bool = True,
@@ -120,8 +131,7 @@ class Queue:
     ) -> Stream[Any]: ...
     def map(
         self,
-        processor: Target,
-        /,
+        processor_or_name: Target,
         items: Items[Any],
         *,
         ordered: bool = True,
@@ -129,7 +139,7 @@ class Queue:
         outcomes: bool = False,
     ) -> Stream[Any]:
         """Stream a result for each item, with `window` jobs outstanding. Leaving early cancels the rest."""
-        route = self._tracker.directory.route(processor)
+        route = self._tracker.directory.route(processor_or_name)
         return open_results(self._tracker, self._intake, route, items, ordered, window, outcomes)
 
     # Single jobs
@@ -152,15 +162,15 @@ class Queue:
 
     # Looking up
 
-    async def get_by_run_id(self, run_id: str) -> JobRecord | None:
-        return await self._lookup.by_run_id(run_id)
+    async def get_by_run_id(self, id: str) -> JobRecord | None:
+        return await self._lookup.by_run_id(id)
 
-    async def get_latest_by_job_id(self, job_id: JobRef) -> JobRecord | None:
-        return await self._lookup.latest(job_id)
+    async def get_latest_by_job_id(self, id: JobRef) -> JobRecord | None:
+        return await self._lookup.latest(id)
 
-    async def get_all_by_job_id(self, job_id: JobRef) -> list[JobRecord]:
+    async def get_all_by_job_id(self, id: JobRef) -> list[JobRecord]:
         """The job's runs, oldest first."""
-        return await self._lookup.history(job_id)
+        return await self._lookup.history(id)
 
     async def get_all_for_processor(self, name: Target) -> list[JobRecord]:
         """The runs of all its jobs, oldest first."""
@@ -197,9 +207,9 @@ class Queue:
 
     # Running
 
-    def register(self, processors: Routes) -> None:
+    def register(self, processor_or_router: Routes) -> None:
         """Add a processor, or a router of them."""
-        self._worker.register(as_router(processors))
+        self._worker.register(as_router(processor_or_router))
 
     @property
     def running(self) -> bool:
