@@ -66,6 +66,15 @@ def test_archive_reports_an_unreadable_file_and_finishes_the_others(tmp_path):
     assert sha256sum_accepts(tmp_path / "out")
 
 
+def test_archive_says_when_it_cannot_write_to_dest(tmp_path):
+    (tmp_path / "source").mkdir()
+    for name in "source/file", "taken":
+        (tmp_path / name).touch()
+    done = run("archive", tmp_path / "source", tmp_path / "taken")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "taken" in done.stderr
+
+
 def test_ctrl_c_ends_archive_cleanly(tmp_path):
     source, dest = tmp_path / "source", tmp_path / "dest"
     source.mkdir()

@@ -106,6 +106,8 @@ if __name__ == "__main__":
     dest = Path(sys.argv[2] if sys.argv[2:] else tempfile.mkdtemp(prefix="archive-")).resolve()
     try:
         sys.exit(main(source, dest))
+    except OSError as error:
+        sys.exit(f"Cannot write to DEST: {error}")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
