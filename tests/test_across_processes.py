@@ -198,3 +198,18 @@ async def test_a_key_is_held_through_a_stall_and_freed_when_a_cancelled_runs_wor
         await owner.kill()
         await follower.result()
         assert await history(queue, first) == [STALL, "cancelled"]
+
+
+async def test_four_workers_give_one_job_a_tick_and_go_on_when_the_one_that_ran_it_is_killed(fleet):
+    options = {"processors": ["ticking"], "visibility_timeout": fleet.lease_to_outlive()}
+    workers = {worker.pid: worker for worker in await fleet.start("worker", 4, **options)}
+    seen = len(fleet.told("start"))
+    last = await fleet.tells("start", times=seen + 1)
+    await workers[last["pid"]].kill()
+    await fleet.until(lambda: any(told["tick"] > last["tick"] for told in fleet.told("start")))
+    jobs = {told["job"]: told["tick"] for told in fleet.told("start")}
+    assert len(set(jobs.values())) == len(jobs) > 1
+    async with fleet.open_queue() as queue:
+        stored = await queue.find(latest_only=True)
+        now = (await queue.overview()).now
+    assert len(stored) <= now.timestamp() - min(jobs.values()) + 1

@@ -112,7 +112,13 @@ async def exclusive(version, ctx):
     return version
 
 
-PROCESSORS = {p.name: p for p in (echo, failing, gated, stubborn, blocking, fatal, exclusive)}
+@backline.processor.cron("* * * * * *", concurrency=3)
+async def ticking(ctx):
+    tell_of(ctx, "start", tick=ctx.scheduled_at.timestamp())
+    await trio.sleep(0.001)
+
+
+PROCESSORS = {p.name: p for p in (echo, failing, gated, stubborn, blocking, fatal, exclusive, ticking)}
 LISTENERS = {
     events.Succeeded: lambda event: tell("succeeded", job=event.record.job_id),
     events.QueueStopped: lambda event: tell("stopped"),

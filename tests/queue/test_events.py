@@ -6,7 +6,7 @@ from trio.testing import wait_all_tasks_blocked
 
 import backline
 from backline import Counts, Err, LaggedError, Retry, events, open_queue
-from tests.queue.tools import Log, caught_cancelled, echo, history
+from tests.queue.tools import AT_ONCE, Gate, Log, caught_cancelled, echo, history
 
 
 @pytest.fixture
@@ -93,6 +93,16 @@ async def test_a_listener_that_raises_is_logged_and_touches_no_job(caplog, kind,
         assert [await history(queue, job) for job in jobs] == [["success"]] * 2
     assert len(heard) == 2
     assert [record.exc_info[1] for record in caplog.records] == [errors[error]] * 2
+
+
+async def test_a_job_whose_listener_raises_stays_successful_and_runs_once(store):
+    gate = Gate(retry=AT_ONCE)
+    gate.open()
+    listeners = {events.Succeeded: lambda event: 1 / 0}
+    async with open_queue([gate.processor], store=store, listeners=listeners) as queue:
+        job = await queue.add("gated", 1)
+        await queue.drain()
+        assert (await history(queue, job), gate.started) == (["success"], [1])
 
 
 async def test_a_listener_can_be_removed_even_twice_and_by_itself():

@@ -24,6 +24,7 @@ from backline import (
     is_transient,
     open_queue,
 )
+from tests.conftest import DURABLE
 from tests.queue.tools import AT_ONCE, ONCE, Log, broken, caught_cancelled, echo, history, nap
 
 
@@ -148,11 +149,12 @@ async def test_an_exception_that_cannot_be_printed_still_fails_only_its_job(stor
     assert len(huge.error_message.encode()) < 10_000
 
 
-async def test_a_corrupt_payload_fails_its_job_with_its_bytes_kept_and_the_rest_go_on(store_url):
+@pytest.mark.parametrize("store", ["serialized", *DURABLE], indirect=True)
+async def test_a_corrupt_payload_fails_its_job_with_its_bytes_kept_and_the_rest_go_on(store):
     garbling = SimpleNamespace(dumps=lambda value: b"\xff{", loads=bytes)
-    async with open_queue(store=store_url, start=False, serde=garbling) as producer:
+    async with open_queue(store=store, start=False, serde=garbling) as producer:
         await producer.add("echo", "lost")
-    async with open_queue([echo], store=store_url) as queue:
+    async with open_queue([echo], store=store) as queue:
         await queue.add(echo, "whole")
         await queue.drain()
         corrupt, good = await queue.find()

@@ -194,3 +194,20 @@ async def test_memory_levels_off_with_unique_ids_keys_and_graphs(caplog):
             tracemalloc.stop()
     # The last two rounds make 2,000 jobs, so this is less than the smallest object for each of one kind.
     assert sizes[-1] - sizes[0] < 16_000
+
+
+async def test_a_folder_forgets_the_ids_and_keys_of_jobs_that_are_gone(tmp_path):
+    def is_remembered():
+        return any(b"unique" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+    async with open_queue([echo], store=f"file:{tmp_path}") as queue:
+        parent = await queue.add(echo, 1, job_id="unique-parent")
+        await queue.add(echo, 2, job_id="unique-child", after=[parent])
+        await queue.add(echo, 3, coalesce_key="unique-key")
+        await queue.drain()
+        assert is_remembered()
+        # Enough to make the journal start afresh.
+        for _ in range(8):
+            await queue.purge()
+            await (await queue.add(echo, "x" * 2**20)).wait()
+    assert not is_remembered()
