@@ -1,0 +1,89 @@
+"""What an earlier release stored must open with the same contents, and carry on.
+
+If a test here fails, mend the code or add a new format. Do not make the sample again.
+"""
+
+import json
+import shutil
+
+import pytest
+
+from backline import JobState, stores
+from backline.stores._files.calls import READS
+from backline.testing.conformance.client import ids, job
+from tests.formats.make import PROCESSORS, SAMPLES, contents, opened
+
+
+def restore(sample, request):
+    if sample.name != "redis":
+        copy = shutil.copytree(sample, request.getfixturevalue("tmp_path") / "copy")
+        return (
+            stores.FileStore(copy / "spool")
+            if sample.name == "files"
+            else stores.SQLiteStore(copy / "jobs.db")
+        )
+    url = request.getfixturevalue("redis_url")
+    import redis
+
+    server, _, prefix = url.partition("?prefix=")
+    with redis.Redis.from_url(server, encoding="latin-1") as raw:
+        for command, key, *arguments in json.loads((sample / "commands.json").read_text()):
+            raw.execute_command(command, key.replace("{backline}", f"{{{prefix}}}"), *arguments)
+    return stores.RedisStore(url)
+
+
+@pytest.fixture(params=["1/files"])
+def sample(request):
+    return SAMPLES / request.param
+
+
+@pytest.fixture
+def store(sample, request):
+    return restore(sample, request)
+
+
+def test_stored_data_opens_with_all_its_contents(sample, store):
+    for _ in "as it was stored", "as this release leaves it":
+        with opened(store) as client:
+            assert contents(client) == json.loads((sample / "contents.json").read_text())
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_stored_lines_keys_and_graphs_carry_on(store, processor):
+    def named(names):
+        return [f"{processor}-{name}" for name in names.split()]
+
+    def run_all():
+        runs = client.claim(processor=processor).runs
+        assert not client.call("settle", [(run, JobState.SUCCESS, b"1") for run in runs]).refused
+        return ids(runs)
+
+    with opened(store) as client:
+        assert run_all() == []
+        client.call("pause", processor, False)
+        assert run_all() == named("stalled urgent returned plain tick idle")
+        assert ids(list(client.add(job("another", processor, key="k")).values())) == named("next")
+        client.call("forget", named("done"))
+        running, lingering, done = client.call("get", named("running lingering done"))
+        assert done is not None
+        assert not client.settle(running, JobState.SUCCESS, b"1").refused
+        assert sorted(run_all()) == named("child next")
+        assert client.settle(lingering, JobState.SUCCESS, b"1").refused
+        assert run_all() == named("blocked")
+        for name, call in ("leaf", "release"), ("held", "release"), ("failed", "retry"):
+            client.call(call, *named(name))
+        assert run_all() + run_all() == named("leaf held failed doomed")
+        assert sorted(ids(client.find(JobState.WAITING, processor=processor))) == named(
+            "backoff later snoozed"
+        )
+        assert client.call("prune", processor, JobState.SUCCESS, None, 1, 100).removed == 16
+        assert ids(client.find(JobState.SUCCESS, processor=processor)) == named("doomed")
+
+
+def test_the_stored_journal_replays_every_call_that_changes_a_store():
+    lines = (SAMPLES / "1/files/spool/state/journal").read_bytes().split(b"\n")[2:-1]
+    commits = [json.loads(line[9:]) for line in lines if line != b"."]
+    assert {
+        call[0] for commit in commits for call in commit["calls"]
+    } == stores.Store.__abstractmethods__ - READS
+    assert any(commit["bodies"] for commit in commits) and any(commit["dead"] for commit in commits)
