@@ -317,6 +317,13 @@ def test_times_are_read_back_to_the_last_digit(connect):
     assert [(it.created_at, it.run_at) for it in stored] == [(it.created_at, it.run_at) for it in runs]
 
 
+def test_a_parent_that_merges_into_another_job_is_unknown_and_nothing_is_added(connect):
+    client = connect()
+    with pytest.raises(backline.JobNotFoundError, match="merged"):
+        client.add(job("first", key="k"), job("merged", key="k"), job("child", after=("merged",)))
+    assert client.find() == []
+
+
 def test_the_size_levels_off_under_steady_load_with_pruning(path, connect):
     def size_after(rounds):
         with closing(connect()) as client:

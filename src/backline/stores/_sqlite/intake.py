@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import attrs
@@ -11,9 +13,10 @@ from ..._model.errors import JobNotFoundError, QueueFullError, WorkerError
 from ..._model.run import DEFAULT_TERMS, Run, Terms
 from ..._model.states import FAILED
 from .ledger import Ledger
-from .rows import CANCELLED, STATE_OF, Row, apply_notes, dump_terms, escape
+from .rows import CANCELLED, STATE_OF, Row, apply_notes, dump_terms, escape, escape_all
 
 Add = tuple[Sequence[Run], Mapping[str, int]]
+_processor = attrgetter("processor")
 
 
 class Intake:
@@ -24,12 +27,19 @@ class Intake:
         self._tables = ledger.tables
         self._now = now
         self._arrivals: list[tuple[Run, int, int, str | None]] = []
+        self._appended: list[tuple[list[Run], int]] = []
         self._merged: dict[int, tuple[Row, Run]] = {}
+        # Neighbours mostly have the same terms, so what follows from the last is kept.
+        self._terms, self._run_at = DEFAULT_TERMS, now
+        self._text: str | None = None
 
     def add_all(self, adds: Sequence[Add]) -> list[Mapping[int, Run] | WorkerError]:
-        special = [run for runs, _ in adds for run in runs if run.terms is not DEFAULT_TERMS]
-        if special:
+        everything = [run for runs, _ in adds for run in runs]
+        if special := [run for run in everything if run.terms is not DEFAULT_TERMS]:
             self._look_up(special)
+        elif not any(limits for _, limits in adds):
+            self._append(everything)
+            return [{} for _ in adds]
         found: list[dict[int, Row] | WorkerError] = []
         for runs, limits in adds:
             refusal = self._refusal(runs, limits) if limits or special else None
@@ -38,6 +48,10 @@ class Intake:
 
     def stamp(self) -> None:
         now = self._now
+        for runs, first in self._appended:
+            for seq, run in enumerate(runs, first):
+                run.seq = seq
+                run.arrive(now)
         for run, seq, stage, notes in self._arrivals:
             run.arrive(now)
             run.seq, run.state = seq, STATE_OF[stage]
@@ -67,6 +81,7 @@ class Intake:
     def _refusal(self, runs: Sequence[Run], limits: Mapping[str, int]) -> WorkerError | None:
         tables = self._tables
         earlier: set[str] = set()
+        keys: set[tuple[str, str]] = set()
         full = {
             name
             for name in {run.processor for run in runs}
@@ -77,33 +92,51 @@ class Intake:
             for parent in terms.after:
                 if parent not in earlier and tables.rows[escape(parent)] is None:
                     return JobNotFoundError.of(parent)
-            earlier.add(run.job_id)
+            # A job that merges into another is never stored under its own id, so it cannot be a parent.
+            if terms.key is None or not ((run.processor, terms.key) in keys or self._duplicate_of(run)):
+                earlier.add(run.job_id)
+            if terms.key is not None:
+                keys.add((run.processor, terms.key))
             if run.processor in full and not (terms.held or terms.after or self._duplicate_of(run)):
                 return QueueFullError.of(run.processor, limits[run.processor])
         return None
 
     def _add(self, runs: Sequence[Run]) -> dict[int, Row]:
-        ledger, tables, now, arrivals = self._ledger, self._tables, self._now, self._arrivals
         duplicates: dict[int, Row] = {}
-        terms, text, run_at = DEFAULT_TERMS, None, now
+        plain: list[Run] = []
         for index, run in enumerate(runs):
-            if run.terms is not DEFAULT_TERMS and (known := self._duplicate_of(run)):
+            if run.terms is DEFAULT_TERMS:
+                plain.append(run)
+                continue
+            if plain:
+                self._append(plain)
+                plain = []
+            if (known := self._duplicate_of(run)) is None:
+                self._admit(run)
+            else:
                 duplicates[index] = known
                 if run.terms.key is not None:
                     self._merged[known.seq] = known, run
-                continue
-            if run.terms is not terms:
-                terms, text, run_at = run.terms, dump_terms(run.terms), _run_at(run.terms, now)
-            job_id = escape(run.job_id)
-            cancelled = tables.rows.get(job_id)
-            row = tables.create(job_id, tables.line(run.processor), terms.priority, now, run_at, text)
-            tables.set_payload(row, run.data)
-            if terms is DEFAULT_TERMS:
-                ledger.join(row, row.seq)
-            else:
-                ledger.admit(row, terms, cancelled, now)
-            arrivals.append((run, row.seq, row.stage, row.notes))
+        self._append(plain)
         return duplicates
+
+    def _append(self, plain: list[Run]) -> None:
+        for processor, group in groupby(plain, _processor):
+            runs = list(group)
+            job_ids, payloads = escape_all([run.job_id for run in runs]), [run.data for run in runs]
+            rows = self._ledger.append(self._tables.line(processor), job_ids, payloads, self._now)
+            self._appended.append((runs, rows[0].seq))
+
+    def _admit(self, run: Run) -> None:
+        tables, terms, now = self._tables, run.terms, self._now
+        if terms is not self._terms and terms != self._terms:
+            self._terms, self._text, self._run_at = terms, dump_terms(terms), _run_at(terms, now)
+        job_id = escape(run.job_id)
+        cancelled = tables.rows.get(job_id)
+        row = tables.create(job_id, tables.line(run.processor), terms.priority, now, self._run_at, self._text)
+        tables.set_payload(row, run.data)
+        self._ledger.admit(row, terms, cancelled, now)
+        self._arrivals.append((run, row.seq, row.stage, row.notes))
 
     def _answers(self, found: list[dict[int, Row] | WorkerError]) -> list[Mapping[int, Run] | WorkerError]:
         tables = self._tables

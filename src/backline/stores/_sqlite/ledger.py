@@ -28,7 +28,7 @@ from .rows import (
     unescape,
     unescape_all,
 )
-from .tables import Tables
+from .tables import Line, Tables, job_id_of
 from .ties import Graph, Key, Keys
 
 
@@ -63,6 +63,11 @@ class Ledger:
         return None if name is None else self.keys.get(row.processor, name)
 
     # Runs coming in
+
+    def append(self, line: Line, job_ids: list[str], payloads: list[bytes], now: float) -> list[Row]:
+        rows = self.tables.append(line, job_ids, payloads, now)
+        self._note_joining(line, rows)
+        return rows
 
     def admit(self, row: Row, terms: Terms, cancelled: Row | None, now: float) -> None:
         """Place a new job that may have a hold, a key or parents, or follow a cancelled one."""
@@ -145,12 +150,16 @@ class Ledger:
             tables.move(row, LAST_CHANCE, 0, place)
             self.work.add(line.name)
             return
-        if not line.counts[READY]:
-            self.filled.add(line.name)
-            tables.joined[line.id] = {}
         tables.move(row, READY, -row.priority, place)
-        if (joined := tables.joined.get(line.id)) is not None:
-            joined[row.seq] = row
+        self._note_joining(line, (row,))
+
+    def _note_joining(self, line: Line, rows: Sequence[Row]) -> None:
+        if line.counts[READY] == len(rows):
+            self.filled.add(line.name)
+            self.tables.joined[line.id] = {}
+        if (joined := self.tables.joined.get(line.id)) is not None:
+            for row in rows:
+                joined[row.seq] = row
 
     def unblock(self, row: Row, now: float) -> None:
         """No key can hold the job back: it was pending, and so has none, or it has begun."""
@@ -159,13 +168,17 @@ class Ledger:
 
     # Runs ending
 
-    def succeed(self, row: Row, terms: Terms, result: bytes, now: float) -> None:
-        self.tables.complete(row, result, now)
-        self._untie(row, terms, now)
-        if self.tables.has_waits:
-            for node in self.graph.meet(row.job_id):
-                if (child := self.tables.latest(node.job_id)).stage == PENDING:
-                    self.unblock(child, now)
+    def succeed(self, rows: list[Row], now: float) -> None:
+        tables = self.tables
+        tables.complete(rows, now)
+        self.changed += map(job_id_of, rows)
+        for row in rows:
+            if row.terms is not None:
+                self._untie(row, tables.terms_of(row), now)
+            if tables.has_waits:
+                for node in self.graph.meet(row.job_id):
+                    if (child := tables.latest(node.job_id)).stage == PENDING:
+                        self.unblock(child, now)
 
     def leave_worker(self, row: Row, run: Run, now: float, doomed: list[str]) -> None:
         """File a running row as `run`, its outline, has just been concluded: neither well nor handed back."""
@@ -203,10 +216,10 @@ class Ledger:
 
     def _shelve(self, row: Row, run: Run, now: float) -> None:
         self.tables.move(row, ENDED_STAGE[run.state], 0, self.tables.tick())
+        self.changed.append(row.job_id)
         self._untie(row, run.terms, now)
 
     def _untie(self, row: Row, terms: Terms, now: float) -> None:
-        self.changed.append(row.job_id)
         if terms.key is not None:
             self._give_up_key(row, self.keys.get(row.processor, terms.key), now)
         if terms.after:

@@ -39,7 +39,7 @@ from .rows import (
     load_lease,
     unescape,
 )
-from .tables import Line, in_order
+from .tables import Line, in_order, job_id_of
 from .ties import Key
 from .upkeep import Upkeep, finite
 
@@ -148,7 +148,7 @@ class Operations(Upkeep):
         """Begin as many of the rows as make an answer of a bearable size."""
         rows, now = portions(rows, [row.size for row in rows], len(rows))[0], time()
         self._tables.start(line, rows, dump_lease(lease), now, finite(now + lease.seconds))
-        self._ledger.changed += [row.job_id for row in rows]
+        self._ledger.changed += map(job_id_of, rows)
         if with_terms := [row for row in rows if row.terms]:
             self._ledger.begin_keys(with_terms)
         return self._tables.runs_of(rows)
@@ -159,25 +159,37 @@ class Operations(Upkeep):
         self._expect(rows, outcomes)
         refused: set[int] = set()
         doomed: list[str] = []
-        handed_back: dict[int, tuple[Row, Run]] = {}
+        handed_back: list[tuple[Row, Run]] = []
         successors: dict[int, int] = {}
+        succeeded: list[Row] = []
         for index, (given, state, detail) in enumerate(outcomes):
-            if (row := rows[index]) is None or row.stage != RUNNING or row.seq in handed_back:
+            # A run may be named twice. Its first outcome takes away its deadline.
+            if (row := rows[index]) is not None and row.deadline is None:
+                row = None
+            if row is not None and state is _SUCCEEDED:
+                row.result, row.deadline = detail, None
+                row.size += len(detail)
+                succeeded.append(row)
+                continue
+            if succeeded:
+                ledger.succeed(succeeded, now)
+                succeeded = []
+            if row is None:
                 refused.add(index)
                 if key := self._hold_of(given):
                     ledger.end_hold(key, now)
-            elif state is _SUCCEEDED:
-                ledger.succeed(row, given.terms, detail, now)
-            else:
-                run = self._tables.outline(row)
-                run.conclude(state, detail, now)
-                if state is JobState.WAITING and detail is None:
-                    handed_back[row.seq] = row, run
-                    continue
-                ledger.leave_worker(row, run, now, doomed)
-                if run.successor is not None:
-                    successors[index] = run.successor.seq
-        for row, run in reversed(handed_back.values()):
+                continue
+            run, row.deadline = self._tables.outline(row), None
+            run.conclude(state, detail, now)
+            if state is JobState.WAITING and detail is None:
+                handed_back.append((row, run))
+                continue
+            ledger.leave_worker(row, run, now, doomed)
+            if run.successor is not None:
+                successors[index] = run.successor.seq
+        if succeeded:
+            ledger.succeed(succeeded, now)
+        for row, run in reversed(handed_back):
             ledger.hand_back(row, run)
         self._stamps.append(partial(_stamp_outcomes, outcomes, refused, successors, now))
         return Settled(refused, doomed)
@@ -185,8 +197,7 @@ class Operations(Upkeep):
     def _expect(self, rows: list[Row | None], outcomes: Sequence[Outcome]) -> None:
         """Load what the outcomes will touch, in a few statements instead of a few for each."""
         ledger = self._ledger
-        if keyed := [row for row, it in zip(rows, outcomes, strict=True) if row and it[0].terms.key]:
-            ledger.keys.load_for(keyed)
+        ledger.keys.load_for(filter(None, rows))
         if self._tables.has_waits:
             ends = [(row.job_id, *outcome[1:]) for row, outcome in zip(rows, outcomes, strict=True) if row]
             ledger.graph.expect_success([job_id for job_id, state, _ in ends if state is _SUCCEEDED])

@@ -57,8 +57,15 @@ ON CONFLICT (seq) DO UPDATE SET
     started_at = excluded.started_at, finished_at = excluded.finished_at, lease = excluded.lease,
     deadline = excluded.deadline, result = ifnull(excluded.result, result)
 
--- The two changes that every job goes through, with few parameters. The rows exist, so these only update:
--- unlike UPDATE FROM, an upsert builds no temporary table.
+-- The steps that nearly every job takes, with few parameters.
+
+-- name: append_runs
+INSERT OR FAIL INTO runs (
+    seq, job_id, rank, priority, place, processor, stage, created_at, run_at, started_at, lease, deadline
+)
+SELECT ?2 + key, value, 0, 0, iif(?7 IS NULL, ?2 + key, NULL), ?3, ?4, ?5, ?5, ?6, ?7, ?8 FROM json_each(?1)
+
+-- The rows exist, so these only update: unlike UPDATE FROM, an upsert builds no temporary table.
 
 -- name: update
 INSERT OR FAIL INTO runs (job_id, processor, stage, rank, priority, created_at, run_at, seq, place, result)

@@ -52,9 +52,9 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     priority: int
     created_at: float
     run_at: float
-    payload: int | None
-    terms: str | None
-    notes: str | None
+    payload: int | None = None
+    terms: str | None = None
+    notes: str | None = None
     started_at: float | None = None
     finished_at: float | None = None
     lease: str | None = None
@@ -133,7 +133,7 @@ def load_lease(text: str) -> Lease:
 
 def to_run(row: Row, processor: str, terms: Terms, data: bytes = b"", result: bytes | None = None) -> Run:
     run = Run(
-        unescape(row.job_id),
+        row.job_id if row.job_id.isascii() else unescape(row.job_id),
         processor,
         data,
         terms,

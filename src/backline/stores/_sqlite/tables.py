@@ -11,6 +11,7 @@ else writes.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import count, groupby
 from operator import attrgetter
 from typing import Any, Final
 
@@ -19,7 +20,7 @@ import msgspec
 from msgspec.structs import astuple
 
 from ..._model.run import DEFAULT_TERMS, Run, Terms
-from .database import LISTS, Database, to_json
+from .database import LISTS, Database, portions, to_json
 from .rows import (
     BEHIND_KEY,
     PENDING,
@@ -38,6 +39,9 @@ ROWS: Final = msgspec.json.Decoder(list[Row])
 in_order: Final = attrgetter("rank", "place")
 by_seq: Final = attrgetter("seq")
 _size: Final = attrgetter("size")
+_processor: Final = attrgetter("processor")
+job_id_of: Final = attrgetter("job_id")
+_claim: Final = attrgetter("stage", "created_at", "started_at", "lease", "deadline")
 _completion: Final = attrgetter("seq", "place", "result")
 
 
@@ -69,7 +73,7 @@ class Tables:
         self.has_waits = False
         #: Jobs' latest runs. None is a job that is known not to exist.
         self.rows: dict[str, Row | None] = {}
-        #: Rows that became ready in this transaction, by processor and `seq`.
+        #: Rows that became ready in this transaction, by processor and `seq`, if the line was empty.
         self.joined: dict[int, dict[int, Row]] = {}
         self.changed_lines: set[Line] = set()
         self._version: int | None = None
@@ -77,6 +81,10 @@ class Tables:
         self._terms: dict[str | None, Terms] = {None: DEFAULT_TERMS}
         self._changed: dict[int, Row] = {}
         self._payloads: dict[int, bytes] = {}
+        #: The runs up to this `seq` are in the file.
+        self._saved = 0
+        #: Stretches of one processor's rows with consecutive `seq`.
+        self._appended: list[list[Row]] = []
         self._begun: list[tuple[list[tuple[int]], float, str, float]] = []
         self._completed: dict[float, list[Row]] = {}
 
@@ -90,6 +98,7 @@ class Tables:
             self._catch_up()
             if db.version() != self._version:
                 self._kept.clear()
+        self._saved = self.clock
 
     def _catch_up(self) -> None:
         lines, self.has_waits = self.db.run("changed_lines", self.clock)
@@ -100,6 +109,8 @@ class Tables:
 
     def save(self) -> None:
         write = self.db.write_rows
+        self._save_appended()
+        self._saved = self.clock
         if self._begun:
             for seqs, now, lease, deadline in self._begun:
                 write("begin_runs", seqs, RUNNING, now, lease, deadline)
@@ -114,6 +125,14 @@ class Tables:
         if payloads := self._payloads:
             write("save_payloads", list(payloads.items()), sizes=list(map(len, payloads.values())))
             self._payloads = {}
+
+    def _save_appended(self) -> None:
+        for rows in self._appended:
+            for claim, group in groupby(rows, _claim):
+                for alike in portions(list(group)):
+                    job_ids = to_json(list(map(job_id_of, alike)))
+                    self.db.run("append_runs", job_ids, alike[0].seq, alike[0].processor, *claim)
+        self._appended = []
 
     def commit(self) -> None:
         self.save()
@@ -186,8 +205,7 @@ class Tables:
 
     def runs_of(self, rows: Sequence[Row]) -> list[Run]:
         unsaved, lines, terms_of = self._payloads, self.line_by_id, self.terms_of
-        keys = [row.payload or row.seq for row in rows]
-        saved = {key: row.size for key, row in zip(keys, rows, strict=True) if key not in unsaved}
+        saved = {key: row.size for row in rows if (key := row.payload or row.seq) not in unsaved}
         done = {row.seq: row.size for row in rows if row.stage == SUCCESS and row.result is None}
         data = self.db.read_bytes("payloads", saved) if saved else {}
         results = self.db.read_bytes("results", done) if done else {}
@@ -196,10 +214,10 @@ class Tables:
                 row,
                 lines[row.processor].name,
                 DEFAULT_TERMS if row.terms is None else terms_of(row),
-                unsaved[key] if key in unsaved else data.get(key, b""),
-                results.get(row.seq, row.result),
+                unsaved[key] if (key := row.payload or row.seq) in unsaved else data.get(key, b""),
+                results.get(row.seq, row.result) if results else row.result,
             )
-            for key, row in zip(keys, rows, strict=True)
+            for row in rows
         ]
 
     # Writing
@@ -209,7 +227,7 @@ class Tables:
     ) -> Row:
         """A pending run that is its job's latest. `line` must come from `line()`."""
         seq = self.clock = self.clock + 1
-        row = Row(seq, job_id, line.id, PENDING, 0, None, priority, now, run_at, None, terms, None)
+        row = Row(seq, job_id, line.id, PENDING, 0, None, priority, now, run_at, terms=terms)
         line.counts[PENDING] += 1
         self.rows[job_id] = self._changed[seq] = row
         return row
@@ -239,7 +257,24 @@ class Tables:
         row.stage, row.rank, row.place = stage, rank, place
         self._changed[row.seq] = row
 
-    # Every job takes the next two steps, so they write only the columns that they change.
+    # Nearly every job takes the next three steps, so they take many and write only what they must.
+
+    def append(self, line: Line, job_ids: list[str], payloads: list[bytes], now: float) -> list[Row]:
+        """New jobs with the default terms, at the back of a line that comes from `line()`."""
+        first, processor = self.clock + 1, line.id
+        rows = [
+            Row(seq, job_id, processor, READY, 0, seq, 0, now, now, size=len(data))
+            for seq, job_id, data in zip(count(first), job_ids, payloads, strict=False)
+        ]
+        self.clock += len(rows)
+        line.counts[READY] += len(rows)
+        self.rows.update(zip(job_ids, rows, strict=True))
+        self._payloads.update(enumerate(payloads, first))
+        last = self._appended[-1][-1] if self._appended else None
+        if last is None or (last.seq + 1, last.processor) != (first, processor):
+            self._appended.append([])
+        self._appended[-1] += rows
+        return rows
 
     def start(self, line: Line, rows: Sequence[Row], lease: str, now: float, deadline: float) -> None:
         self.changed_lines.add(line)
@@ -249,20 +284,21 @@ class Tables:
             counts[row.stage] -= 1
             row.stage, row.rank, row.place = RUNNING, 0, None
             row.started_at, row.lease, row.deadline = now, lease, deadline
-        if saved := [(row.seq,) for row in rows if row.seq not in self._changed]:
+        if saved := [(row.seq,) for row in rows if row.seq <= self._saved]:
             self._begun.append((saved, now, lease, deadline))
 
-    def complete(self, row: Row, result: bytes, now: float) -> None:
-        line = self.line_by_id[row.processor]
-        self.changed_lines.add(line)
-        line.counts[RUNNING] -= 1
-        line.counts[SUCCESS] += 1
-        line.shelved[SUCCESS] += 1
-        row.place = self.clock = self.clock + 1
-        row.stage, row.finished_at, row.deadline, row.result = SUCCESS, now, None, result
-        row.size += len(result)
-        if row.seq not in self._changed:
-            self._completed.setdefault(now, []).append(row)
+    def complete(self, rows: list[Row], now: float) -> None:
+        """The rows are running, and have been given their `result` in place of their `deadline`."""
+        for processor, group in groupby(rows, _processor):
+            self.changed_lines.add(line := self.line_by_id[processor])
+            number = len(list(group))
+            line.counts[RUNNING] -= number
+            line.counts[SUCCESS] += number
+            line.shelved[SUCCESS] += number
+        for place, row in enumerate(rows, self.clock + 1):
+            row.stage, row.place, row.finished_at = SUCCESS, place, now
+        self.clock += len(rows)
+        self._completed.setdefault(now, []).extend([row for row in rows if row.seq not in self._changed])
 
     def delete(self, rows: Sequence[Row]) -> None:
         """Delete ended jobs with all their runs."""
