@@ -79,6 +79,15 @@ def test_an_exchange_of_many_steps_resumes_at_the_step_that_was_cut(proxy):
         assert (counts.waiting, counts.running) == (5998, 2)
 
 
+def test_a_script_that_outlasts_the_socket_timeout_is_waited_for(tmp_path):
+    below = Terms(after=("root",))
+    family = [Run("root", "p", b"1"), *(Run(f"j{number}", "p", b"1", below) for number in range(50_000))]
+    with RedisServer(tmp_path, "--busy-reply-threshold", 50) as server, opened(server.url) as store:
+        store.add(family, {})
+        with opened(f"{server.url}/0?socket_timeout=0.3") as impatient:
+            assert len(impatient.cancel("root").doomed) == 50_000
+
+
 @pytest.mark.parametrize("later_exchanges", [0, 1])
 def test_a_request_that_arrives_after_it_was_sent_again_claims_nothing(server, proxy, later_exchanges):
     with opened(proxy.url) as store:

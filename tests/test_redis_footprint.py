@@ -109,6 +109,19 @@ def test_promoting_reaping_and_pruning_take_a_bounded_share_of_a_backlog(store, 
     assert pruned == [(BOUND, 0), (MANY - BOUND, None)]
 
 
+def test_failure_retry_and_success_reach_every_one_of_many_dependents_in_order(store):
+    children = [Run(f"j{number}", "p", b"1", Terms(after=("root",))) for number in range(1001)]
+    last = Run("last", "p", b"1", Terms(after=tuple(ids_of(children))))
+    store.add([Run("root", "p", b"1"), *children, last], {})
+    assert store.cancel("root").doomed == ids_of([*children, last])
+    store.retry("root")
+    assert store.overview().counts["p"].pending == 1002
+    for expected in ["root"], ids_of(children), ["last"]:
+        claimed = store.claim("p", BOUND, LEASE, True).runs
+        assert ids_of(claimed) == expected
+        store.settle([(run, JobState.SUCCESS, b"") for run in claimed])
+
+
 def test_large_payloads_and_results_travel_a_few_at_a_time(store, client):
     large = b"x" * 2**24
     store.add(runs(3, large), {})

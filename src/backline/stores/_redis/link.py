@@ -27,6 +27,8 @@ _FAILURES = (redis.RedisError, OSError)
 # A socket's timeout covers one whole write, so a large request goes in pieces.
 _PIECE = 2**20
 _SECONDS_FOR_A_PIECE = 0.5
+# Once a script has ended, the server may answer a PING just before it sends the script's reply.
+_MOMENT = 0.05
 
 
 class Link:
@@ -140,7 +142,13 @@ class Link:
         if len(pieces) > 1:
             # A large add takes the server a while, on top of the usual timeout.
             self._connection.can_read(len(pieces) * _SECONDS_FOR_A_PIECE)
-        return self._connection.read_response()
+        while True:
+            try:
+                return self._connection.read_response(disconnect_on_error=False)
+            except redis.TimeoutError:
+                # A small request, such as the end of a job with many dependents, can take long too.
+                if not (self._server.is_running_a_script() or self._connection.can_read(_MOMENT)):
+                    raise
 
 
 def _check_fitness(name: str, info: dict[str, str]) -> None:

@@ -88,7 +88,7 @@ def _new_jobs(runs: Sequence[Run], limits: Mapping[str, int]) -> tuple[Any, ...]
     shapes: list[dict[str, Any]] = []
     numbers, processor, terms, has_terms = [], None, None, False
     for run in runs:
-        if run.terms is not terms or run.processor != processor:
+        if (run.terms is not terms and run.terms != terms) or run.processor != processor:
             processor, terms = run.processor, run.terms
             shapes.append(shape_of(processor, terms))
             has_terms = has_terms or "terms" in shapes[-1]

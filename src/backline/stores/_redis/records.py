@@ -103,6 +103,7 @@ def load_runs(exported: Any) -> list[Run]:
     ids, records, payloads, results, parents = exported
     results, parents = iter(results), iter(parents)
     runs = []
+    with_parents = _Parenting()
     for job_id, record, payload in zip(texts(ids), records, payloads, strict=True):
         code, seq, created, run_at, started, finished = _HEAD.unpack_from(record)
         tail = record[_HEAD.size :]
@@ -110,10 +111,7 @@ def load_runs(exported: Any) -> list[Run]:
         read_tail = _read_short_tail if len(tail) < 200 and b'{"' not in tail else _read_tail
         processor, lease, terms, tries, failure, progress, has_parents = read_tail(tail)
         if has_parents:
-            after = tuple(texts(unpack(next(parents))))
-            terms = Terms(
-                terms.priority, terms.timeout, terms.headers, after, terms.key, terms.tick, terms.named
-            )
+            terms = with_parents(terms, next(parents))
         state = STATES[code]
         result = next(results) if state is SUCCESS else False
         runs.append(
@@ -136,6 +134,23 @@ def load_runs(exported: Any) -> list[Run]:
             )
         )
     return runs
+
+
+class _Parenting:
+    """Gives terms their parents. Siblings tend to come one after another, and share the result."""
+
+    def __init__(self) -> None:
+        self._given: tuple[Terms, bytes] = DEFAULT_TERMS, b""
+        self._result = DEFAULT_TERMS
+
+    def __call__(self, terms: Terms, packed: bytes) -> Terms:
+        if terms is not self._given[0] or packed != self._given[1]:
+            after = tuple(texts(unpack(packed)))
+            self._given = terms, packed
+            self._result = Terms(
+                terms.priority, terms.timeout, terms.headers, after, terms.key, terms.tick, terms.named
+            )
+        return self._result
 
 
 def _read_tail(tail: bytes) -> _Tail:

@@ -62,6 +62,18 @@ class Server:
         """A connection of our own, not yet open, with the client's settings but none of its retries."""
         return self._kind(**self._settings)
 
+    def is_running_a_script(self) -> bool:
+        """Once a script has run for five seconds, the server says so. A shorter one ends while we ask."""
+        connection = self.connection()
+        try:
+            connection.send_command("PING")
+            connection.read_response()
+        except (redis.RedisError, OSError) as error:
+            return _is_busy(error)
+        finally:
+            connection.disconnect()
+        return False
+
     def explain(self, error: Exception) -> StoreError:
         said = self._quote(error)
         if isinstance(error, redis.AuthenticationError):
@@ -73,6 +85,8 @@ class Server:
             )
         elif isinstance(error, redis.ReadOnlyError) or "readonly replica" in said:
             problem = "is a read-only replica; connect to the primary"
+        elif _is_busy(error):
+            problem = "is busy with a long script, such as a very large add_many; add in smaller batches"
         elif said.startswith("BACKLINE_FORMAT"):
             problem = (
                 f"holds jobs in format {said.partition(' ')[2]} under the prefix {self.prefix!r}, "
@@ -87,6 +101,10 @@ class Server:
     def _quote(self, error: Exception) -> str:
         # A server repeats the arguments of a command that it does not know, AUTH included.
         return str(error).partition(", with args beginning with")[0].rstrip(". ")
+
+
+def _is_busy(error: Exception) -> bool:
+    return isinstance(error, redis.ResponseError) and str(error).startswith("BUSY ")
 
 
 def _settings_in(url: str) -> dict[str, Any]:

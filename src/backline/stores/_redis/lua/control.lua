@@ -20,14 +20,14 @@ function operations.release(id)
   if run.state ~= PENDING or not run.more.held then return {refused = 'not_held', run = export({run})} end
   run.more.held = nil
   touch(run)
-  if (run.more.unmet or 0) == 0 then unblock(run) end
+  if not run.more.unmet then unblock(run) end
   spend(run)
   return export({run})
 end
 
 local function why_not_retry(run)
   if run.state < FAILED then return 'not_retryable' end
-  if (run.more.broken or 0) > 0 then return 'parent_has_failed' end
+  if run.more.broken then return 'parent_has_failed' end
   if run.more.key and key_of(run.processor, run.more.key).next then return 'key_is_taken' end
 end
 

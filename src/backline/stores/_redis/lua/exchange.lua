@@ -80,8 +80,8 @@ if wrote or tally.locked then
     write('HSET', META, 'reply:' .. member, reply)
   end
   if not meta[1] then write('HSET', META, 'format', FORMAT) end
-  if tally.seq ~= first_seq then write('HSET', META, 'seq', string.format('%d', tally.seq)) end
-  if tally.place ~= first_place then write('HSET', META, 'place', string.format('%d', tally.place)) end
+  if tally.seq ~= first_seq then write('HSET', META, 'seq', format('%d', tally.seq)) end
+  if tally.place ~= first_place then write('HSET', META, 'place', format('%d', tally.place)) end
   flush()
 end
 if #processors > 0 or #changed > 0 or tally.vacancy then publish(channel, origin, processors) end

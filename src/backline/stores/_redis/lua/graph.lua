@@ -1,5 +1,13 @@
 -- Who waits for whom. A child's latest run counts its parents that have not succeeded (`unmet`) and those
 -- of them that are failed or cancelled (`broken`), so a parent's end never reads a list of parents.
+-- A count of 0 is left out of the record.
+
+local EDGES, PINS = PREFIX .. 'edges', PREFIX .. 'pins'
+
+local function adjust(run, name, step)
+  local total = (run.more[name] or 0) + step
+  run.more[name] = total ~= 0 and total or nil
+end
 
 local function under(parent_id)
   return '[' .. parent_id .. SEPARATOR, '(' .. parent_id .. '\255'
@@ -16,7 +24,7 @@ local function pin_parents(run, parent_ids)
   for _, parent_id in ipairs(parent_ids) do
     local parent = loaded[parent_id]
     if parent then
-      write('ZADD', PREFIX .. 'pins', '0', parent_id .. SEPARATOR .. run.id)
+      write('ZADD', PINS, '0', parent_id .. SEPARATOR .. run.id)
       if not parent.more.is_parent then
         parent.more.is_parent = true
         touch(parent)
@@ -27,7 +35,7 @@ end
 
 local function is_pinned(run)
   local low, high = under(run.id)
-  return send('ZRANGE', PREFIX .. 'pins', low, high, 'BYLEX', 'LIMIT', 0, 1)[1] ~= nil
+  return send('ZRANGE', PINS, low, high, 'BYLEX', 'LIMIT', 0, 1)[1] ~= nil
 end
 
 -- Parents that only this job has kept from being pruned go back on their shelves.
@@ -35,7 +43,7 @@ local function unpin_parents(run)
   local parent_ids = parents_of(run)
   preload(parent_ids)
   for _, parent_id in ipairs(parent_ids) do
-    write('ZREM', PREFIX .. 'pins', parent_id .. SEPARATOR .. run.id)
+    write('ZREM', PINS, parent_id .. SEPARATOR .. run.id)
     local parent = loaded[parent_id]
     if parent and parent.more.spared and not is_pinned(parent) then
       parent.more.spared = nil
@@ -47,32 +55,41 @@ end
 
 -- Tie a job that is about to be inserted to its parents. Return the first that is failed or cancelled.
 local function link(run, parent_ids)
-  local more, seen, culprit = run.more, {}, nil
-  run.seq, more.unmet, more.broken = tally.seq + 1, 0, 0
+  local seen, culprit = {}, nil
+  run.seq = tally.seq + 1
   pin_parents(run, parent_ids)
   for _, parent_id in ipairs(parent_ids) do
     local state = loaded[parent_id].state
     if state ~= SUCCESS and not seen[parent_id] then
       seen[parent_id] = true
-      write('ZADD', PREFIX .. 'edges', '0', edge(parent_id, run))
-      more.unmet = more.unmet + 1
-      if state > SUCCESS then more.broken, culprit = more.broken + 1, culprit or parent_id end
+      write('ZADD', EDGES, '0', edge(parent_id, run))
+      adjust(run, 'unmet', 1)
+      if state > SUCCESS then
+        adjust(run, 'broken', 1)
+        culprit = culprit or parent_id
+      end
     end
   end
   return culprit
 end
 
 local function unlink(run)
-  for _, parent_id in ipairs(parents_of(run)) do write('ZREM', PREFIX .. 'edges', edge(parent_id, run)) end
+  for _, parent_id in ipairs(parents_of(run)) do write('ZREM', EDGES, edge(parent_id, run)) end
 end
 
--- The ids of the jobs that count this one as unmet, in the order of their arrival. Their runs are loaded.
-local function children_of(run)
-  if not run.more.is_parent then return {} end
+-- Visit the jobs that count this one as unmet, in the order of their arrival.
+local function for_each_child(run, visit)
+  if not run.more.is_parent then return end
   local low, high = under(run.id)
-  local ids = send('ZRANGE', PREFIX .. 'edges', low, high, 'BYLEX')
-  for i = 1, #ids do ids[i] = ids[i]:sub(#run.id + 10) end
-  preload(ids)
-  tally.runs = tally.runs + #ids
-  return ids
+  while true do
+    local ids = send('ZRANGE', EDGES, low, high, 'BYLEX', 'LIMIT', '0', RUNS_AT_A_TIME)
+    if #ids == 0 then return end
+    low = '(' .. ids[#ids]
+    for i = 1, #ids do ids[i] = ids[i]:sub(#run.id + 10) end
+    local borrowed = preload(ids)
+    for i = 1, #ids do visit(loaded[ids[i]]) end
+    tally.runs = tally.runs + #ids
+    if #ids < RUNS_AT_A_TIME then return end
+    unload(borrowed)
+  end
 end

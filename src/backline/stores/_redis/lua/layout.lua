@@ -30,14 +30,14 @@
 local FORMAT = '1'
 local PREFIX = KEYS[1]
 local META, RUNS, LEASES = PREFIX .. 'meta', PREFIX .. 'runs', PREFIX .. 'leases'
-local PAYLOADS, RESULTS = PREFIX .. 'payloads', PREFIX .. 'results'
+local PAYLOADS, RESULTS, PARENTS = PREFIX .. 'payloads', PREFIX .. 'results', PREFIX .. 'parents'
 local PENDING, WAITING, RUNNING, SUCCESS, FAILED, CANCELLED = 1, 2, 3, 4, 5, 6
 local SEPARATOR = '\254'
 local NEVER = math.huge
 -- Unix time as a float is only good to a quarter of a microsecond; a timer must not miss by that.
 local CLOCK_TOLERANCE = 1e-6
 
-local call, pack, unpack_struct, unpack = redis.call, struct.pack, struct.unpack, unpack
+local call, pack, unpack_struct, unpack, format = redis.call, struct.pack, struct.unpack, unpack, string.format
 
 local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6

@@ -44,7 +44,7 @@ local function start_afresh(ended)
   more.attempt, more.stalls, more.last_chance = nil, nil, nil
   if more.after then
     pin_parents(run, parents_of(run))
-    if more.unmet > 0 then run.state = PENDING end
+    if more.unmet then run.state = PENDING end
   end
   if more.key then take_key(run) end
   reopen(ended)
@@ -55,12 +55,14 @@ end
 local function revive_dependents(run)
   local revived = {run}
   for _, parent in ipairs(revived) do
-    for _, id in ipairs(children_of(parent)) do
-      local child = loaded[id]
-      child.more.broken = child.more.broken - 1
+    for_each_child(parent, function(child)
+      adjust(child, 'broken', -1)
       touch(child)
-      if child.more.broken == 0 and child.more.doomed then revived[#revived + 1] = start_afresh(child) end
-    end
+      if child.more.doomed and not child.more.broken then
+        local successor = start_afresh(child)
+        if successor.more.is_parent then revived[#revived + 1] = successor end
+      end
+    end)
   end
 end
 
@@ -87,28 +89,24 @@ local function doom(run, culprit)
   shelve(run)
 end
 
-local function free_dependents(run)
-  for _, id in ipairs(children_of(run)) do
-    local child = loaded[id]
-    local more = child.more
-    more.unmet = more.unmet - 1
-    touch(child)
-    if child.state == PENDING and more.unmet == 0 and not more.held then unblock(child) end
-  end
+local function meet(child)
+  adjust(child, 'unmet', -1)
+  touch(child)
+  if child.state == PENDING and not (child.more.unmet or child.more.held) then unblock(child) end
 end
 
 local function doom_dependents(run, doomed)
   local broken = {run}
   for _, parent in ipairs(broken) do
-    for _, id in ipairs(children_of(parent)) do
-      local child = loaded[id]
-      child.more.broken = child.more.broken + 1
+    for_each_child(parent, function(child)
+      adjust(child, 'broken', 1)
       touch(child)
       if child.state == PENDING then
         doom(child, parent.id)
-        broken[#broken + 1], doomed[#doomed + 1] = child, id
+        doomed[#doomed + 1] = child.id
+        if child.more.is_parent then broken[#broken + 1] = child end
       end
-    end
+    end)
   end
 end
 
@@ -117,7 +115,7 @@ local function finish(run, state, doomed)
   conclude(run, state)
   shelve(run)
   if not run.more.is_parent then return end
-  if state == SUCCESS then free_dependents(run) else doom_dependents(run, doomed) end
+  if state == SUCCESS then for_each_child(run, meet) else doom_dependents(run, doomed) end
 end
 
 local function fail_and_follow(run, successor)

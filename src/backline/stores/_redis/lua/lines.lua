@@ -1,5 +1,8 @@
 -- A processor's counts, and the sorted sets in which its runs wait. `run.spot` tells which one holds a
 -- run and `run.place` where, so that any run can be taken out without a search.
+--
+-- Runs that join an empty line are often claimed by the same call of the script. So they wait in
+-- `line.newcomers`, and only those that are left go into the sorted set.
 
 -- The count of each state, then in_line, on_last_chance, in_backoff, holds, next_due, paused
 local LINE = '<dddddddddddB'
@@ -18,13 +21,23 @@ local function line_of(processor)
   line = {
     a, b, c, d, e, f, in_line = in_line, on_last_chance = on_last_chance, in_backoff = in_backoff,
     holds = holds, next_due = next_due, paused = paused == 1, stored = stored,
+    key = PREFIX .. 'line:' .. processor, newcomers = {},
   }
   lines[processor] = line
   return line
 end
 
+local function save_newcomers(line)
+  local newcomers = line.newcomers
+  for i = 1, #newcomers do
+    write('ZADD', line.key, '0', newcomers[i])
+    newcomers[i] = nil
+  end
+end
+
 local function save_lines()
   for processor, line in pairs(lines) do
+    save_newcomers(line)
     local packed = pack(LINE, line[1], line[2], line[3], line[4], line[5], line[6], line.in_line,
       line.on_last_chance, line.in_backoff, line.holds, line.next_due, line.paused and 1 or 0)
     if packed ~= (line.stored or pack(LINE, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, NEVER, 0)) then
@@ -59,9 +72,13 @@ local function join_line(run, at_front)
     run.spot, line.on_last_chance = ON_LAST_CHANCE, line.on_last_chance + 1
     write('ZADD', PREFIX .. 'last:' .. processor, '0', tagged(run.place, run.id))
   else
+    local member = tagged(run.place, run.id)
+    if at_front or more.priority or line.in_line > #line.newcomers or line.in_line >= MOST_RUNS then
+      write('ZADD', line.key, more.priority and -more.priority or '0', member)
+    else
+      line.newcomers[line.in_line + 1] = member
+    end
     run.spot, line.in_line = IN_LINE, line.in_line + 1
-    write('ZADD', PREFIX .. 'line:' .. processor, more.priority and -more.priority or '0',
-      tagged(run.place, run.id))
   end
 end
 
@@ -87,7 +104,8 @@ local function withdraw(run)
   local line = line_of(run.processor)
   if run.spot == IN_LINE then
     line.in_line = line.in_line - 1
-    write('ZREM', PREFIX .. 'line:' .. run.processor, tagged(run.place, run.id))
+    save_newcomers(line)
+    write('ZREM', line.key, tagged(run.place, run.id))
   elseif run.spot == ON_LAST_CHANCE then
     line.on_last_chance = line.on_last_chance - 1
     write('ZREM', PREFIX .. 'last:' .. run.processor, tagged(run.place, run.id))
@@ -116,20 +134,34 @@ local function promote_due_runs(processor, line)
   find_next_due(processor, line)
 end
 
+-- Move the first members' runs to `runs`, for as long as the answer has room, and return how many.
+local function take_members(members, runs)
+  local ids, before = preload_tagged(members), #runs
+  for i = 1, #ids do
+    local run = loaded[ids[i]]
+    run.spot, runs[before + i] = NOWHERE, run
+    if not spend(run) then return i end
+  end
+  return #ids
+end
+
 -- Move up to `limit` runs from the front of a sorted set to `runs`, and return how many.
 local function take(key, limit, runs)
-  if limit <= 0 then return 0 end
-  local ids = preload_tagged(send('ZRANGE', key, '0', limit - 1))
-  local before, count = #runs, 0
-  while count < #ids do
-    count = count + 1
-    local run = loaded[ids[count]]
-    run.spot = NOWHERE
-    runs[before + count] = run
-    if not spend(run) then break end
-  end
+  local count = take_members(send('ZRANGE', key, '0', limit - 1), runs)
   if count > 0 then call('ZREMRANGEBYRANK', key, '0', count - 1) end
   return count
+end
+
+local function take_from_line(line, limit, runs)
+  if limit <= 0 then return end
+  local newcomers = line.newcomers
+  if line.in_line > #newcomers then
+    save_newcomers(line)
+    line.in_line = line.in_line - take(line.key, limit, runs)
+  else
+    local count = take_members({unpack(newcomers, 1, limit)}, runs)
+    line.in_line, line.newcomers = line.in_line - count, {unpack(newcomers, count + 1)}
+  end
 end
 
 -- 0 if a run is in line, else seconds until the first delayed one is due, else NEVER.
@@ -143,10 +175,10 @@ local function shelf_of(processor, state)
 end
 
 local function put_on_shelf(run, as_oldest)
-  write('ZADD', shelf_of(run.processor, run.state), next_place(as_oldest), run.id)
+  write('ZADD', shelf_of(run.processor, run.state), format('%d', next_place(as_oldest)), run.id)
 end
 
 -- A whole number, which a small sorted set compares without parsing it.
 local function deadline_of(lease)
-  return string.format('%.0f', (now + cmsgpack.unpack(lease)[2]) * 1e6)
+  return format('%.0f', (now + cmsgpack.unpack(lease)[2]) * 1e6)
 end

@@ -3,8 +3,6 @@
 -- `add` takes columns: ids, payloads, and for each job the number of its shape. A shape is what jobs can
 -- share: processor, and unless the terms are the default, terms, delay, at and after.
 
-local ADDS_AT_A_TIME = 500
-
 local function duplicate_of(id, shape)
   if not shape.terms then return false end
   if shape.terms.key then
@@ -53,10 +51,10 @@ local function insert_with_terms(id, size, shape)
     more.edition = more.number
   end
   if shape.after then
-    write('HSET', PREFIX .. 'parents', field_of(id, more.edition), cmsgpack.pack(shape.after))
+    write('HSET', PARENTS, field_of(id, more.edition), cmsgpack.pack(shape.after))
     culprit = link(run, shape.after)
   end
-  if more.held or (more.after and more.unmet > 0) then run.state = PENDING end
+  if more.held or more.unmet then run.state = PENDING end
   if more.key then take_key(run) end
   if cancelled then
     more.is_parent = cancelled.more.is_parent
@@ -89,8 +87,8 @@ function operations.add(ids, payloads, shape_numbers, shapes, limits, has_terms)
   local refusal = (has_terms or next(limits)) and check_admission(ids, shape_numbers, shapes, limits)
   if refusal then return refusal end
   local last_seq, stamps, duplicates, known_ids, known_numbers = tally.seq, {}, {}, {}, {}
-  for first = 1, #ids, ADDS_AT_A_TIME do
-    local last = math.min(first + ADDS_AT_A_TIME - 1, #ids)
+  for first = 1, #ids, RUNS_AT_A_TIME do
+    local last = math.min(first + RUNS_AT_A_TIME - 1, #ids)
     if first > 1 then unload() end
     if has_terms then preload(ids, first, last) end
     for i = first, last do

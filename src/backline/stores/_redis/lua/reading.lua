@@ -34,8 +34,8 @@ end
 
 -- Up to `limit` entries of one band of an index. `rank` is the seq, or minus it if the newest come first.
 local function scan(range, sign, after, before, limit)
-  local from = string.format('(%.0f', range.base + sign * after)
-  local to = string.format('(%.0f', range.base + sign * before)
+  local from = format('(%.0f', range.base + sign * after)
+  local to = format('(%.0f', range.base + sign * before)
   local found = sign > 0 and send('ZRANGE', range.key, from, to, 'BYSCORE', 'LIMIT', 0, limit, 'WITHSCORES')
     or send('ZRANGE', range.key, from, to, 'BYSCORE', 'REV', 'LIMIT', 0, limit, 'WITHSCORES')
   local entries = {}
@@ -69,7 +69,7 @@ local function first_entries(processors, bands, sign, beyond, limit)
   local ranges, page = {}, {}
   for _, processor in ipairs(processors) do
     for _, band in ipairs(bands) do
-      local range = {key = PREFIX .. 'index:' .. processor, base = band * BAND}
+      local range = {key = index_of(processor), base = band * BAND}
       local head = scan(range, sign, after, before, 1)[1]
       if head then range.rank, ranges[#ranges + 1] = head.rank, range end
     end

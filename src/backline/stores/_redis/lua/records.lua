@@ -13,7 +13,10 @@ local RECORD = '<BBdddddddI4c0I4c0'
 -- An index's score is its band times this, plus seq. Earlier runs' bands come after the six states.
 local BAND, EARLIER = 2 ^ 48, 6
 
-local loaded, touched = {}, {}
+-- Lua slows down as its heap grows, so a long loop holds only this many runs.
+local RUNS_AT_A_TIME = 500
+
+local loaded, touched, indexes = {}, {}, {}
 
 local function decode(id, record)
   local state, spot, seq, place, size, created, run_at, started, finished, processor, lease, rest =
@@ -21,7 +24,7 @@ local function decode(id, record)
   return {
     id = id, state = state, spot = spot, seq = seq, place = place, size = size, created = created,
     run_at = run_at, started = started, finished = finished, processor = processor, lease = lease,
-    more = rest > #record and {} or cmsgpack.unpack(record:sub(rest)), record = record,
+    more = rest > #record and {} or cmsgpack.unpack(record:sub(rest)), record = record, band = state,
   }
 end
 
@@ -36,11 +39,11 @@ local function new_run(id, processor, size, run_at, more)
   return {
     id = id, state = WAITING, spot = 0, seq = 0, place = 0, size = size, created = now,
     run_at = run_at, started = 0, finished = 0, processor = processor, lease = '',
-    more = more, record = '',
+    more = more, record = '', band = 0,
   }
 end
 
--- Read the latest runs of ids[first..last] with one command.
+-- Read the latest runs of ids[first..last] with one command. Return the ids that were not loaded before.
 local function preload(ids, first, last)
   local missing, count = {}, 0
   for i = first or 1, last or #ids do
@@ -54,6 +57,7 @@ local function preload(ids, first, last)
     local id = missing[i]
     loaded[id] = records[i] and decode(id, records[i])
   end
+  return missing
 end
 
 -- The job's latest run, or false.
@@ -78,10 +82,19 @@ local function touch(run)
   end
 end
 
+local function index_of(processor)
+  indexes[processor] = indexes[processor] or PREFIX .. 'index:' .. processor
+  return indexes[processor]
+end
+
 local function write_run(run, field, band)
   run.record = encode(run)
   write('HSET', RUNS, field, run.record)
-  write('ZADD', PREFIX .. 'index:' .. run.processor, band * BAND + run.seq, field)
+  if band ~= run.band then
+    run.band = band
+    -- Redis is slow to turn a number into an argument.
+    write('ZADD', index_of(run.processor), format('%d', band * BAND + run.seq), field)
+  end
 end
 
 local function save()
@@ -92,21 +105,38 @@ local function save()
   touched = {}
 end
 
--- Save and let go of every run, to keep a long loop's memory flat. No caller may still hold one.
-local function unload()
+-- Save, and let go of these runs, or of all. No caller may go on to change one that it still holds.
+local function unload(ids)
   save()
-  loaded = {}
+  if ids then
+    for i = 1, #ids do loaded[ids[i]] = nil end
+  else
+    loaded = {}
+  end
 end
 
 -- File a run that another is about to follow.
 local function archive(run)
-  write('ZREM', PREFIX .. 'index:' .. run.processor, run.id)
+  write('ZREM', index_of(run.processor), run.id)
   write_run(run, field_of(run.id, run.more.number or 1), EARLIER + run.state)
   changed[#changed + 1] = run.id
 end
 
+-- Read the lists of parents of those of these jobs that have one, with one command. The runs are loaded.
+local function preload_parents(ids)
+  local runs, fields = {}, {}
+  for i = 1, #ids do
+    local run = loaded[ids[i]]
+    if run and run.more.after then
+      runs[#runs + 1] = run
+      fields[#runs] = field_of(run.id, run.more.edition)
+    end
+  end
+  for i, packed in ipairs(read_fields(PARENTS, fields)) do runs[i].parents = packed end
+end
+
 local function parents_of(run)
-  return cmsgpack.unpack(send('HGET', PREFIX .. 'parents', field_of(run.id, run.more.edition)))
+  return cmsgpack.unpack(run.parents or send('HGET', PARENTS, field_of(run.id, run.more.edition)))
 end
 
 -- Count a run that goes into an answer. Return whether there is room for another.
@@ -129,6 +159,6 @@ local function export(runs)
   end
   return {
     ids, records, read_fields(PAYLOADS, payloads), read_fields(RESULTS, results),
-    read_fields(PREFIX .. 'parents', parents),
+    read_fields(PARENTS, parents),
   }
 end

@@ -69,9 +69,9 @@ end
 local function delete_run(run, field)
   local edition = field_of(run.id, run.more.edition)
   write('HDEL', RUNS, field)
-  write('ZREM', PREFIX .. 'index:' .. run.processor, field)
+  write('ZREM', index_of(run.processor), field)
   write('HDEL', PAYLOADS, edition)
-  if run.more.after then write('HDEL', PREFIX .. 'parents', edition) end
+  if run.more.after then write('HDEL', PARENTS, edition) end
   spend(run)
 end
 
@@ -85,7 +85,7 @@ local function remove(run)
       touch(run)
       return false
     end
-    send('ZREMRANGEBYLEX', PREFIX .. 'edges', under(id))
+    send('ZREMRANGEBYLEX', EDGES, under(id))
   end
   if more.after then unlink(run) end
   for number = 1, (more.number or 1) - 1 do delete_run(earlier_run(id, number), field_of(id, number)) end

@@ -12,8 +12,7 @@ function operations.claim(processor, limit, lease, last_chance)
   if last_chance and limit > 0 and line.on_last_chance > 0 then
     line.on_last_chance = line.on_last_chance - take(PREFIX .. 'last:' .. processor, 1, runs)
   end
-  local wanted = math.min(limit - #runs, line.in_line)
-  line.in_line = line.in_line - take(PREFIX .. 'line:' .. processor, wanted, runs)
+  take_from_line(line, math.min(limit - #runs, line.in_line), runs)
   local wait, last_chance_waits = due_in(line), line.on_last_chance > 0
   -- Nobody need wake for runs that came and went within this call.
   if wait == NEVER and not last_chance_waits then work[processor] = nil end
@@ -53,6 +52,7 @@ end
 function operations.settle(ids, seqs, leases, states, details)
   local refused, doomed, successors = {}, {}, {}
   preload(ids)
+  preload_parents(ids)
   for i = 1, #ids do
     local id, state, detail = ids[i], states[i], details[i]
     local run = guard(id, seqs[i], leases[i])
