@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -132,8 +133,8 @@ async def fill_slots(watch: Stopwatch, queue: backline.Queue, concurrency: int, 
 async def command_line(watch: Stopwatch, url: str, data: str) -> None:
     async def run(*words: str, stdin: bytes = b"") -> str:
         command = [sys.executable, "-m", "backline", *words, "--store", url]
-        done = trio.run_process(command, stdin=stdin, capture_stdout=True, stderr=subprocess.DEVNULL)
-        return str((await watch.time(f"backline {words[0]}", done)).stdout.decode())
+        start = partial(trio.run_process, stdin=stdin, capture_stdout=True, stderr=subprocess.DEVNULL)
+        return str((await watch.time(f"backline {words[0]}", start(command))).stdout.decode())
 
     await run("add", "unserved", "--from", "-", stdin=json.dumps(data).encode())
     job_id = json.loads(await run("ls", "--processor", "unserved", "--json"))[0]["job_id"]

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from typing import Any
 
 import attrs
-import trio
 
 from .._contract.codec import Convert
 from .._contract.context import CancelReason
@@ -24,35 +23,29 @@ _TRACING_HEADERS = frozenset({"traceparent", "tracestate", "baggage", "x-created
 class Bundle(Run):
     """Stands for its first run, with the payloads of all as its data."""
 
-    __slots__ = ("members",)
+    __slots__ = ("members", "revoked")
     members: dict[str, Run]
+    revoked: set[str]
 
 
 class BatchSlot(Slot):
-    _members: dict[str, Run]
-    _revoked: set[str]
-
-    @trio.lowlevel.enable_ki_protection
-    def _begin(self, run: Run) -> None:
-        assert isinstance(run, Bundle)
-        self._members, self._revoked = run.members, set()
-        for member in self._members.values():
-            super()._begin(member)
+    current: Bundle | None
 
     def members(self) -> Collection[Run]:
-        return self.current.members.values() if isinstance(self.current, Bundle) else ()
+        return () if self.current is None else self.current.members.values()
 
-    def run_of(self, job_id: str) -> Run:
-        return self._members[job_id]
+    def run_of(self, job_id: str) -> Run | None:
+        return None if self.current is None else self.current.members.get(job_id)
 
     def revoke(self, job_id: str, reason: CancelReason) -> None:
         # The others still want their results, so the handler is stopped only when none is left.
-        self._revoked.add(job_id)
-        if len(self._revoked) == len(self._members):
-            self._interrupt(reason)
+        if (bundle := self.current) is not None:
+            bundle.revoked.add(job_id)
+            if len(bundle.revoked) == len(bundle.members):
+                self._interrupt(reason)
 
     def _returned(self, run: Run, value: Any) -> None:
-        size = len(self._members)
+        size = len(self.members())
         value = value.value if isinstance(value, Ok) else value
         if value is None or isinstance(value, Err):
             value = [value] * size
@@ -61,12 +54,8 @@ class BatchSlot(Slot):
             message = f"{self.lane.name!r} returned {got} for {size} payloads; return None or one for each"
             self.fail(ValidationError(message, {"errors": [{"path": "", "message": message}]}))
         else:
-            results, judge = iter(value), self.lane.plan.judge
+            results, judge = iter(value), self._judge
             self._end_with(lambda member: judge.returned(member, next(results)))
-
-    def _end_with(self, verdict: Any) -> None:
-        super()._end_with(verdict)
-        self._members = {}
 
 
 class BatchLane(Lane):
@@ -127,7 +116,7 @@ class BatchLane(Lane):
         bundle = Bundle(
             first.job_id, first.processor, [payload for _, payload in gathered], terms, tries=first.tries
         )
-        bundle.members = {run.job_id: run for run in runs}
+        bundle.members, bundle.revoked = {run.job_id: run for run in runs}, set()
         super()._admit([bundle])
 
     def recall(self, job_ids: Collection[str] | None) -> None:

@@ -9,32 +9,31 @@ itself instead of waking this task.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import trio
 
 from .._concurrency import Budget, Wakeup
-from .._contract.context import Context
-from .._contract.serde import to_plain
-from .._model.run import Lease, Outcome, ProgressMark, Run
+from .._model.run import Lease, Outcome, Run
 from .._model.states import FAILED, WAITING
-from ..events import Progress, Succeeded
-from ..stores.port import Claimed, Notice, Revocation, Settled, Store
+from ..events import Succeeded
+from ..stores.port import Claimed, Notice, Settled, Store
 from .bus import Bus, Logger
 from .clock import Clock, Timers
 from .directory import Directory
+from .last_chance import LastChance
 from .leases import Leases
 from .link import RETRY_DELAY, InlineLink, Link
+from .progress import ProgressRelay
 from .reporter import Reporter
+from .revocations import Revocations
 from .tasks import Background, Pulse
 from .thread_link import ThreadLink
 from .watchers import Watchers
 
 if TYPE_CHECKING:
     from .lane import Lane
-    from .slot import Slot
 
 # With this many outcomes that the store will not take, claiming more would only pile them up.
 MOST_UNSETTLED = 100
@@ -81,24 +80,18 @@ class Dispatcher:
         #: Counts the changes that this queue has made.
         self.own_changes = 0
         self.budget = Budget()
-        self.last_to_start: Slot | None = None
         self.lanes: dict[str, Lane] = {}
         #: Lanes to look at in the next exchange.
         self.due: dict[Lane, None] = {}
         self.outcomes: list[Outcome] = []
-        self.running: dict[str, Slot] = {}
-        self._progressed: deque[tuple[Context[Any], Collection[Run]]] = deque()
-        self._doubted: list[Run] = []
-        # Word of a cancel can overtake the answer to the claim that brings the run.
-        self._doubted_early: dict[Lane, list[Collection[str] | None]] = {}
+        self.progress = ProgressRelay(self.link, self.bus, self.reporter, self.wake)
+        self.revocations = Revocations(self.link, self.lanes, self.wake)
+        self._last_chance = LastChance()
         self._unsettled: list[Outcome] = []
         self._settling: deque[list[Outcome]] = deque()
         self._refusals = 0
         self._adding = self._was_adding = False
         self._pass_until = 0.0
-        # At most one run on its last chance is held: the run, or the lane whose claim may bring one.
-        self._last_chance: Run | Lane | None = None
-        self._want_last_chance: set[Lane] = set()
 
     async def run(self) -> None:
         link = self.link
@@ -112,7 +105,7 @@ class Dispatcher:
                 await trio.lowlevel.cancel_shielded_checkpoint()
                 await trio.lowlevel.cancel_shielded_checkpoint()
             while self.leases.revoked:
-                self.revoke(*self.leases.revoked.popleft())
+                self.revocations.revoke(*self.leases.revoked.popleft())
             self.flush()
             if not link.ready:
                 # Whatever has asked for an exchange is in this one, or must wait for its answer.
@@ -172,26 +165,24 @@ class Dispatcher:
 
     @trio.lowlevel.enable_ki_protection
     def exchange(self) -> None:
-        if self._progressed:
-            self._send_progress()
+        if self.progress.unsent:
+            self.progress.send()
         if outcomes := self.outcomes:
             self.outcomes = []
             if not self.link.inline:
                 # An outcome may free a dependent or a key, and a claim that rides along costs no commit.
                 for lane in self.due:
                     lane.hinted = True
-            self._settle(outcomes)
-        if doubted := self._doubted:
-            self._doubted = []
-            self.link.send("renew", (doubted,), partial(self._confirmed, doubted))
+            self._settling.append(outcomes)
+            self.link.send("settle", (outcomes,), self._settled)
+        if self.revocations.doubted:
+            self.revocations.send()
         if self.due and not self.bus.overloaded and len(self._unsettled) < MOST_UNSETTLED:
             due, self.due = self.due, {}
             for lane in due:
                 if lane.hinted and (room := lane.room()) > 0:
                     lane.hinted, lane.claiming = False, True
-                    last_chance = self._last_chance is None and lane in self._want_last_chance
-                    if last_chance:
-                        self._last_chance = lane
+                    last_chance = self._last_chance.grant(lane) if self._last_chance.wanted_by else False
                     self.link.send("claim", (lane.name, room, self.lease, last_chance), lane.on_claimed)
                 if lane.held == len(lane.gathered):
                     self.lull.fire()
@@ -213,7 +204,7 @@ class Dispatcher:
             self.watchers.suspect(notice.jobs)
             self.wake()
         if notice.revoked is None or notice.revoked:
-            self._doubt(notice.revoked)
+            self.revocations.doubt(notice.revoked)
         if notice.vacancy or notice.reconnected:
             self.vacancy.fire()
         self.changed.fire()
@@ -232,29 +223,17 @@ class Dispatcher:
             answer = Claimed([], None, False)
         runs, due_in, last_chance_waits = answer
         self.changed.fire()
-        if self._doubted_early:
-            self._confirm_overtaken(lane, runs)
+        if self.revocations.doubted_early:
+            self.revocations.doubt_overtaken(lane, runs)
         if due_in == 0:
             lane.hinted = True
         elif due_in is not None:
             self.timers.call_in(due_in, lane.hint)
-        if last_chance_waits or self._want_last_chance:
-            self._update_last_chance(lane, runs, last_chance_waits)
+        if last_chance_waits or self._last_chance.wanted_by:
+            self._last_chance.claimed(lane, runs, last_chance_waits)
         return runs
 
-    def _update_last_chance(self, lane: Lane, runs: list[Run], waits: bool) -> None:
-        (self._want_last_chance.add if waits else self._want_last_chance.discard)(lane)
-        if self._last_chance is lane:
-            self._last_chance = runs[0] if runs and runs[0].tries.last_chance else None
-        if self._last_chance is None:
-            for wanting in self._want_last_chance:
-                wanting.hint()
-
     # Outcomes
-
-    def _settle(self, outcomes: list[Outcome]) -> None:
-        self._settling.append(outcomes)
-        self.link.send("settle", (outcomes,), self._settled)
 
     def _settled(self, answer: Settled | Exception) -> None:
         outcomes = self._settling.popleft()
@@ -265,7 +244,7 @@ class Dispatcher:
         self._refusals = 0
         refused, doomed = answer
         reporter, followers = self.reporter, self.followers
-        accepted = [o for index, o in enumerate(outcomes) if index not in refused] if refused else outcomes
+        accepted = _without(outcomes, refused) if refused else outcomes
         cares = followers or reporter.on_job_end or Succeeded in self.bus.wanted
         for run, state, detail in accepted:
             if cares or state is FAILED:
@@ -276,16 +255,15 @@ class Dispatcher:
         if doomed:
             reporter.doomed(doomed)
         self.changed.fire()
-        if self._last_chance is not None and any(outcome[0] is self._last_chance for outcome in outcomes):
-            self._last_chance = None
-            for lane in self._want_last_chance:
-                lane.hint()
+        if self._last_chance.holder is not None:
+            self._last_chance.settled(outcomes)
 
     def _settle_singly(self) -> None:
         # One by one, so that an outcome which the store cannot take does not hold up the others.
         unsettled, self._unsettled = self._unsettled, []
         for outcome in unsettled:
-            self._settle([outcome])
+            self._settling.append([outcome])
+            self.link.send("settle", ([outcome],), self._settled)
 
     def _refused(self, what: str, error: Exception, again: Callable[[], None]) -> None:
         self._refusals += 1
@@ -293,67 +271,6 @@ class Dispatcher:
             self.trouble(f"could not {what}; trying again", error)
         self.timers.call_in(RETRY_DELAY(self._refusals), again)
 
-    # Progress
 
-    def progressed(self, ctx: Context[Any], runs: Collection[Run]) -> None:
-        """Safe from any thread."""
-        self._progressed.append((ctx, runs))
-        self.link.soon(self.wake)
-
-    def _send_progress(self) -> None:
-        marks: list[tuple[Run, ProgressMark]] = []
-        for _ in range(len(self._progressed)):
-            ctx, runs = self._progressed.popleft()
-            percent, detail = ctx._take_progress()
-            mark = ProgressMark(
-                percent, to_plain(detail) if self.link.store.serialize else detail, self.clock.now()
-            )
-            marks += ((run, mark) for run in runs)
-        # Copied now, because the same exchange may go on to end these runs.
-        seen = [run.copy() for run, _ in marks] if Progress in self.bus.wanted else []
-        self.link.send("report", (marks,), partial(self._reported, marks, seen))
-
-    def _reported(
-        self, marks: list[tuple[Run, ProgressMark]], seen: list[Run], refused: Collection[int] | Exception
-    ) -> None:
-        # Progress that the store could not take is dropped: the next report supersedes it.
-        for index, run in enumerate(() if isinstance(refused, Exception) else seen):
-            if index not in refused:  # type: ignore[operator]
-                run.progress = marks[index][1]
-                self.reporter.tell(Progress, run)
-
-    # Runs taken away
-
-    def _doubt(self, job_ids: Collection[str] | None) -> None:
-        """Ask the store whether these jobs are still ours. A notice alone may be about an older run."""
-        for lane in self.lanes.values():
-            if lane.held:
-                lane.recall(job_ids)
-            if lane.claiming:
-                self._doubted_early.setdefault(lane, []).append(job_ids)
-        for job_id in self.running if job_ids is None else job_ids:
-            if slot := self.running.get(job_id):
-                self.confirm(slot.run_of(job_id))
-
-    def _confirm_overtaken(self, lane: Lane, runs: list[Run]) -> None:
-        doubts = self._doubted_early.pop(lane, [])
-        any_job, named = None in doubts, {job_id for job_ids in doubts for job_id in job_ids or ()}
-        for run in runs:
-            if any_job or run.job_id in named:
-                self.confirm(run)
-
-    def confirm(self, run: Run) -> None:
-        self._doubted.append(run)
-        self.wake()
-
-    def _confirmed(self, runs: list[Run], revoked: Mapping[int, Revocation] | Exception) -> None:
-        for index, reason in () if isinstance(revoked, Exception) else revoked.items():
-            self.revoke(runs[index], reason)
-
-    def revoke(self, run: Run, reason: Revocation) -> None:
-        """Stop the handler of a run that is no longer this worker's, or keep it from starting."""
-        slot = self.running.get(run.job_id)
-        if slot is not None and slot.run_of(run.job_id).seq == run.seq:
-            slot.revoke(run.job_id, reason)
-        elif lane := self.lanes.get(run.processor):
-            lane.recall([run.job_id])
+def _without(outcomes: list[Outcome], indexes: Collection[int]) -> list[Outcome]:
+    return [outcome for index, outcome in enumerate(outcomes) if index not in indexes]

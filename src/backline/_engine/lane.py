@@ -182,10 +182,8 @@ class Lane:
             self.ready += runs
         return bool(self.ready)
 
-    def conclude(self, outcome: Outcome, slot: Slot | None = None) -> None:
-        dispatcher, job_id = self.dispatcher, outcome[0].job_id
-        if (holder := dispatcher.running.pop(job_id, slot)) is not slot:
-            dispatcher.running[job_id] = holder  # type: ignore[assignment]  # a newer run of the same job
+    def conclude(self, outcome: Outcome) -> None:
+        dispatcher = self.dispatcher
         # A slot with nothing else to run is about to make the exchange itself.
         if not dispatcher.outcomes and (self.ready or self.in_channel or self._pace):
             dispatcher.wake()

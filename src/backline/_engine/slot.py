@@ -64,6 +64,7 @@ class Slot:
             raise
         finally:
             del lane.dispatcher.background.roles[task]
+            lane.dispatcher.revocations.forget(self)
             if self.current is not None:
                 self._end_with(_handed_back)
         lane.retire(self)
@@ -96,6 +97,7 @@ class Slot:
         lane, dispatcher = self.lane, self.lane.dispatcher
         plan, budget, ready = lane.plan, dispatcher.budget, lane.ready
         chain, needs_context = plan.chain, plan.needs_context
+        revocations, wanted = dispatcher.revocations, dispatcher.bus.wanted
         while ready or lane.refill() or await self._park():
             # Nothing but a deadline or an interruption cancels this scope.
             if self._timeout is not None or self._reason is not None:
@@ -108,8 +110,11 @@ class Slot:
             timeout = run.terms.timeout or plan.timeout
             if timeout is not None or self._timeout is not None:
                 self._arm(timeout)
-            self._begin(run)
-            dispatcher.last_to_start = self
+            if revocations.last_to_start is not self:
+                revocations.stirred.add(self)
+                revocations.last_to_start = self
+            if Started in wanted:
+                self._tell_of_start()
             if needs_context:
                 self.ctx = Context(self, run, plan.app)
                 value = await chain(run.data, self.ctx)
@@ -120,9 +125,14 @@ class Slot:
             self._returned(run, value)
             run = value = None  # type: ignore[assignment]  # a parked slot must not keep them alive
             # If another slot has started a run meanwhile, this handler has yielded by itself.
-            if (dispatcher.last_to_start is self and perf_counter() > budget.until) or clean.is_dirty():
+            if (revocations.last_to_start is self and perf_counter() > budget.until) or clean.is_dirty():
                 await self._between_jobs(clean)
                 await checkpoint_if_cancelled()
+
+    @trio.lowlevel.enable_ki_protection
+    def _tell_of_start(self) -> None:
+        for run in self.members():
+            self.lane.dispatcher.reporter.tell(Started, run)
 
     async def _between_jobs(self, clean: CleanContext) -> None:
         self.lane.available += 1
@@ -161,23 +171,13 @@ class Slot:
             self._shared_until = now + min(SHARED_DEADLINE_SECONDS, timeout * SHARED_DEADLINE_SHARE)
         self._timeout = timeout
 
-    # The start and end of a run. A batch's slot overrides these.
-
-    @trio.lowlevel.enable_ki_protection
-    def _begin(self, run: Run) -> None:
-        dispatcher = self.lane.dispatcher
-        if (other := dispatcher.running.setdefault(run.job_id, self)) is not self:
-            # The job has a newer run, so the older one is certainly no longer ours.
-            other.revoke(run.job_id, "lease_lost")
-            dispatcher.running[run.job_id] = self
-        if Started in dispatcher.bus.wanted:
-            dispatcher.reporter.tell(Started, run)
+    # The end of a run. A batch's slot has several to end.
 
     @trio.lowlevel.enable_ki_protection
     def _returned(self, run: Run, value: Any) -> None:
         outcome = self._judge.returned(run, value)
         self.current = None
-        self.lane.conclude(outcome, self)
+        self.lane.conclude(outcome)
         if self.ctx is not None:
             self._close_context(outcome)
 
@@ -196,7 +196,7 @@ class Slot:
         outcomes = [verdict(run) for run in self.members()]
         self.current = None
         for outcome in outcomes:
-            self.lane.conclude(outcome, self)
+            self.lane.conclude(outcome)
         self.lane.dispatcher.wake()
         if self.ctx is not None:
             self._close_context(outcomes[0])
@@ -210,9 +210,8 @@ class Slot:
         """The runs that the handler is working on."""
         return () if self.current is None else (self.current,)
 
-    def run_of(self, job_id: str) -> Run:
-        assert self.current is not None
-        return self.current
+    def run_of(self, job_id: str) -> Run | None:
+        return self.current if self.current is not None and self.current.job_id == job_id else None
 
     # Interruptions
 
@@ -258,7 +257,7 @@ class Slot:
         self.lane.dispatcher.link.wait_for_loop(move)
 
     def progressed(self, ctx: Context[Any]) -> None:
-        self.lane.dispatcher.progressed(ctx, self.members())
+        self.lane.dispatcher.progress.note(ctx, self.members())
 
     async def parent_results(self, run: Run) -> list[Any]:
         return await self.lane.plan.parent_results(run)

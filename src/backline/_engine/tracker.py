@@ -210,7 +210,7 @@ class Tracker:
     def cancelled(self, changed: Changed) -> None:
         for run in changed.runs:
             if run.started_at is not None:
-                self.dispatcher.revoke(run, "cancelled")
+                self.dispatcher.revocations.revoke(run, "cancelled")
             self.dispatcher.reporter.ended(run)
             self.dispatcher.watchers.offer(run.job_id, run)
         self.dispatcher.reporter.doomed(changed.doomed)

@@ -16,7 +16,7 @@ async def watch_leases(dispatcher: Dispatcher) -> None:
         await dispatcher.changed.wait_until(lambda: any(lane.held for lane in dispatcher.lanes.values()))
         now = leases.heartbeat = trio.current_time()
         for run in leases.expired():
-            dispatcher.revoke(run, "lease_lost")
+            dispatcher.revocations.revoke(run, "lease_lost")
         quiet_since = _warn_of_hangs(dispatcher, quiet_since, now)
         await trio.sleep_until(min(now + leases.seconds / RENEWALS_IN_A_LEASE, leases.next_expiry(now)))
 
@@ -27,17 +27,15 @@ def _warn_of_hangs(
     """Return each run that has no deadline, with its last progress and when that was first seen."""
     limit = STUCK_AFTER_LEASES * dispatcher.leases.seconds
     quiet_since: dict[Run, tuple[object, float]] = {}
-    for job_id, slot in dispatcher.running.items():
-        if slot.deadline != float("inf"):
-            continue
-        run = slot.run_of(job_id)
+    slots = (slot for lane in dispatcher.lanes.values() for slot in lane.slots)
+    for run in (run for slot in slots if slot.deadline == float("inf") for run in slot.members()):
         mark, since = before.get(run, (run.progress, now))
         if mark is not run.progress:
             since = now
         elif now - since >= limit:
             dispatcher.bus.logger.warning(
                 "job %r of %r has run for %.0f s with no progress; if it can hang, give it a timeout=",
-                *(job_id, run.processor, now - since),
+                *(run.job_id, run.processor, now - since),
             )
             since = float("inf")
         quiet_since[run] = run.progress, since

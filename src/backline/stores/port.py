@@ -159,14 +159,17 @@ class Store(ABC):
         with self._lock:
             if not self._members:
                 self.connect()
-            self._members += (member,)
+            self._set_members((*self._members, member))
 
     def close(self, member: Member) -> None:
         with self._lock:
-            self._members = tuple(other for other in self._members if other is not member)
+            self._set_members(tuple(other for other in self._members if other is not member))
             self._receipts.pop(member.id, None)
             if not self._members:
                 self.disconnect()
+
+    def _set_members(self, members: tuple[Member, ...]) -> None:
+        self._members = members
 
     def connect(self) -> None:  # noqa: B027 - optional
         """Get ready for the first member. The store may be connected again after `disconnect`."""

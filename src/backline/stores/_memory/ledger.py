@@ -27,6 +27,8 @@ from .graph import Graph
 from .line import Line
 from .shelf import Shelf
 
+TRIM_AT_A_TIME = 32
+
 
 @attrs.define
 class Key:
@@ -52,8 +54,8 @@ class Ledger:
             {state: Shelf(self.jobs, capacity) for state in FINAL_STATES} if capacity < math.inf else None
         )
         self.seq = 0
-        #: Shelves to trim once the change is complete.
-        self.overfull: set[Shelf] = set()
+        #: A shelf is far enough over its capacity to be worth trimming before anyone looks.
+        self.overfull = False
         self.work: dict[str, None] = {}
         self.changed: list[str] = []
         self.revoked: list[str] = []
@@ -232,8 +234,8 @@ class Ledger:
                 self._give_up_key(run, now)
             for parent in self.graph.unpin_parents(run) if terms.after else ():
                 self.lines[parent.processor].shelves[parent.state].put_oldest(parent)
-        if shelf.room < 0:
-            self.overfull.add(shelf)
+        if shelf.room < -TRIM_AT_A_TIME:
+            self.overfull = True
 
     def _tell_dependents(self, run: Run, now: float, doomed: list[str]) -> None:
         if run.state is SUCCESS:
@@ -288,6 +290,13 @@ class Ledger:
             self.enqueue(self.jobs[key.next], self.lines[run.processor], now)
 
     # Jobs leaving
+
+    def trim(self, now: float) -> None:
+        """Bring the shared shelves back to their capacity. Not for the middle of a change."""
+        self.overfull = False
+        for shelf in self.shared_shelves.values() if self.shared_shelves else ():
+            if shelf.room < 0:
+                shelf.trim(now, self.drop)
 
     def drop(self, run: Run) -> bool:
         """Delete a job that was taken off its shelf, unless an unfinished job needs it."""

@@ -25,7 +25,6 @@ from .line import CLOCK_TOLERANCE
 from .listing import Listing
 from .shelf import Shelf, age
 
-_NO_JOBS: dict[str, object] = {}
 _ALL_SETTLED = Settled((), ())
 # Twice as quick as the class's own constructor, which counts when runs are claimed one at a time.
 _claimed: Callable[[tuple[list[Run], float | None, bool]], Claimed] = partial(tuple.__new__, Claimed)
@@ -42,6 +41,8 @@ class MemoryStore(port.Store):
         super().__init__()
         self.serialize = options.flag("serialize", serialize)
         self._now = time.time
+        #: False while nobody needs to hear of claims and outcomes. It can be a live view of `watched`.
+        self._audience: object = True
         self._ledger = Ledger(self.capacity)
         self._listing = Listing(self._ledger.jobs, self._ledger.earlier)
         self._cursors: dict[str, str] = {}
@@ -56,16 +57,18 @@ class MemoryStore(port.Store):
                 self._now = member.clock
             super().open(member)
 
+    def _set_members(self, members: tuple[Member, ...]) -> None:
+        super()._set_members(members)
+        watched = members[0].watched if len(members) == 1 else None
+        self._audience = True if watched is None else watched
+
     def is_dead(self, member_id: str) -> bool:
         """Whether a worker or a lock's owner is known to be gone. Here, members cannot die alone."""
         return False
 
-    def _commit(self, routine: bool = False) -> None:
-        """End an operation that changed something. Claims and outcomes are `routine`."""
-        ledger, members = self._ledger, self._members
-        if routine and not ledger.work and len(members) == 1 and members[0].watched == _NO_JOBS:
-            ledger.changed.clear()
-            return
+    def _commit(self) -> None:
+        """End an operation that changed something."""
+        ledger = self._ledger
         notice = Notice(ledger.work, ledger.changed, ledger.revoked)
         ledger.work, ledger.changed, ledger.revoked = {}, [], []
         self.announce(notice)
@@ -157,7 +160,10 @@ class MemoryStore(port.Store):
             line.counts[RUNNING] += len(runs)
             if lease.seconds != math.inf:
                 ledger.deadlines.update(dict.fromkeys(runs, now + lease.seconds))
-            self._commit(True)
+            if self._audience:
+                self._commit()
+            else:
+                changed.clear()
         return _claimed((runs, due_in, line.last_chance_waits()))
 
     def settle(self, outcomes: Sequence[Outcome]) -> Settled:
@@ -180,9 +186,12 @@ class MemoryStore(port.Store):
                 ledger.leave_worker(run, now, doomed)
         while handed_back:
             ledger.hand_back(handed_back.pop())
-        self._commit(True)
-        while ledger.overfull:
-            ledger.overfull.pop().trim(now, ledger.drop)
+        if self._audience or ledger.work:
+            self._commit()
+        else:
+            ledger.changed.clear()
+        if ledger.overfull:
+            ledger.trim(now)
         return Settled(set(refused), doomed) if refused or doomed else _ALL_SETTLED
 
     def report(self, marks: Sequence[tuple[Run, ProgressMark]]) -> Collection[int]:
@@ -218,8 +227,7 @@ class MemoryStore(port.Store):
         doomed: list[str] = []
         self._ledger.cancel(run, now, doomed)
         self._commit()
-        while self._ledger.overfull:
-            self._ledger.overfull.pop().trim(now, self._ledger.drop)
+        self._ledger.trim(now)
         return Changed([run], doomed)
 
     def release(self, job_id: str) -> Run:
@@ -254,9 +262,11 @@ class MemoryStore(port.Store):
     # Reading
 
     def get(self, job_ids: Sequence[str]) -> list[Run | None]:
+        self._ledger.trim(self._now())
         return list(map(self._ledger.jobs.get, job_ids))
 
     def history(self, job_id: str) -> list[Run]:
+        self._ledger.trim(self._now())
         return self._runs_of(job_id)
 
     def _runs_of(self, job_id: str) -> list[Run]:
@@ -264,6 +274,7 @@ class MemoryStore(port.Store):
         return [] if latest is None else [*self._ledger.earlier.get(job_id, ()), latest]
 
     def find(self, query: Query) -> list[Run]:
+        self._ledger.trim(self._now())
         matching = (
             run
             for run in self._listing.runs(query.beyond, query.newest_first)
@@ -338,6 +349,7 @@ class MemoryStore(port.Store):
         self, processor: str, state: JobState, max_age: float | None, max_count: int | None, limit: int
     ) -> Pruned:
         ledger, now = self._ledger, self._now()
+        ledger.trim(now)
         shelf = ledger.line(processor).shelves[state]
         count, oldest_first = shelf.of(processor)
         excess = 0 if max_count is None else count - max_count
