@@ -59,7 +59,7 @@ def test_subclasses_of_json_types_are_stored_as_their_bases():
         ({1}, "cannot hold set"),
         (b"x", "cannot hold bytes"),
         (date(2030, 1, 2), "cannot hold date"),
-        (object(), "cannot hold object"),
+        pytest.param(object(), "cannot hold object", id="object"),
         ("caf\udce9", "lone surrogate"),
         pytest.param(10**5000, "digits", id="huge"),
     ],
