@@ -18,10 +18,11 @@ class Budget:
     `if perf_counter() > budget.until: await budget.renew()`.
     """
 
-    __slots__ = ("until",)
+    __slots__ = ("_share", "until")
     SECONDS = 0.001
 
-    def __init__(self) -> None:
+    def __init__(self, share: float = 1) -> None:
+        self._share = share
         self.until = 0.0
 
     async def renew(self) -> None:
@@ -30,7 +31,7 @@ class Budget:
         await trio.lowlevel.cancel_shielded_checkpoint()
         # Only the first task to come back renews it, or a hundred tasks would get a millisecond each.
         if self.until == spent:
-            self.until = perf_counter() + self.SECONDS
+            self.until = perf_counter() + self.SECONDS * self._share
 
 
 class Wakeup:

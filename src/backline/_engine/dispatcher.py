@@ -79,7 +79,8 @@ class Dispatcher:
         self.registered = Pulse()
         #: Counts the changes that this queue has made.
         self.own_changes = 0
-        self.budget = Budget()
+        # More than adders get, so that quick jobs do not pile up behind a task that adds without pause.
+        self.budget = Budget(share=1.5)
         self.lanes: dict[str, Lane] = {}
         #: Lanes to look at in the next exchange.
         self.due: dict[Lane, None] = {}
