@@ -14,10 +14,10 @@ LEASE = 30
 
 
 class Script(DetachedMemoryStore):
-    """It renews leases only if `renews`. Its next answer with a claim, and each to an add, take a while."""
+    """It renews leases only if `renews`. Its next answer with runs, and each to an add, take a while."""
 
     renews = False
-    claim_takes = add_takes = 0
+    runs_take = add_takes = 0
 
     def renew(self, runs):
         if not self.renews:
@@ -47,7 +47,7 @@ async def store(monkeypatch, nursery):
                 if item:
                     reply = self.exchange(*item)
                     if any(getattr(answer, "runs", None) for answer in reply.answers):
-                        seconds, self._store.claim_takes = self._store.claim_takes, 0
+                        seconds, self._store.runs_take = self._store.runs_take, 0
                         await trio.sleep(seconds)
                     if any(name == "add" for name, _ in item[0]):
                         await trio.sleep(self._store.add_takes)
@@ -88,17 +88,17 @@ async def test_a_lost_run_that_lingers_does_not_delay_the_interruption_of_the_ne
     assert lost_at(log) == pytest.approx({"first": LEASE, "second": LEASE + 1})
 
 
-@pytest.mark.parametrize("claim_takes", [15, 19, 23])
-async def test_a_run_whose_claim_came_late_does_not_outlast_its_lease(store, claim_takes, autojump_clock):
+@pytest.mark.parametrize("runs_take", [15, 19, 23])
+async def test_a_run_whose_claim_came_late_does_not_outlast_its_lease(store, runs_take, autojump_clock):
     async with open_worker(store, log := []) as queue:
         await queue.add(long, "first")
         await trio.sleep(1)
-        store.claim_takes = claim_takes
+        store.runs_take = runs_take
         with pytest.raises(backline.StoreError):
             await queue.add(long, "late", job_id="late")
         await trio.sleep(LEASE)
         started = next(at for name, _, at in log if name == "late")
-        claimed = 1 if claim_takes < LEASE * 2 / 3 else started
+        claimed = 1 if runs_take < LEASE * 2 / 3 else started
         await trio.sleep(LEASE)
         queue.stop()
     assert lost_at(log)["late"] == pytest.approx(claimed + LEASE)
@@ -108,7 +108,7 @@ async def test_a_run_that_was_reaped_while_its_claim_was_on_the_way_never_starts
     store.renews = True
     async with open_worker(store, log := []) as queue, backline.open_reaper(store):
         await queue.add(long, "job", job_id="job", delay=1)
-        store.claim_takes = 2 * LEASE
+        store.runs_take = 2 * LEASE
         await queue.job("job").wait()
     assert [what for _, what, _ in log] == ["job~run2"]
 
@@ -132,9 +132,29 @@ async def test_a_cancel_that_overtakes_the_answer_to_a_claim_interrupts_the_run(
     store.renews = True
     async with open_worker(store, log := []) as queue, backline.open_queue(store=store, start=False) as other:
         job = await other.add("long", "job", delay=1)
-        store.claim_takes = 2
+        store.runs_take = 2
         await trio.sleep(2)
         assert (await job.record()).state == "running"
         await job.cancel()
         await queue.drain()
     assert log[1:] == [("job", "cancelled", 3)]
+
+
+@pytest.mark.parametrize("cancelled_again", [False, True])
+async def test_a_dependent_that_is_revived_at_once_is_still_reported(store, cancelled_again, autojump_clock):
+    failed = []
+    listeners = {backline.events.Failed: lambda event: failed.append(event.record.run_id)}
+    async with (
+        backline.open_queue(store=store, start=False, listeners=listeners) as queue,
+        backline.open_queue(store=store, start=False) as other,
+        trio.open_nursery() as nursery,
+    ):
+        parent = await queue.add("elsewhere", None)
+        await queue.add("elsewhere", None, job_id="child", after=[parent])
+        store.runs_take = 2
+        nursery.start_soon(parent.cancel)
+        await trio.sleep(1)
+        await other.retry(parent)
+        if cancelled_again:
+            await other.cancel(parent)
+    assert failed == ["child~run1"]

@@ -254,7 +254,7 @@ class Dispatcher:
                 if run.job_id in followers:
                     self.watchers.offer(run.job_id, run.latest())
         if doomed:
-            reporter.doomed(doomed)
+            reporter.doomed(doomed, (outcome[0] for outcome in accepted))
         self.changed.fire()
         if self._last_chance.holder is not None:
             self._last_chance.settled(outcomes)

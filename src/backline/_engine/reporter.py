@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from .._model.errors import ProcessingError, StoreError
@@ -62,7 +63,8 @@ class Reporter:
             delay = round(successor.run_at - successor.created_at, 6)
             bus.emit(Retrying(self.record(run), run.tries.attempt, delay))
 
-    def doomed(self, job_ids: Sequence[str]) -> None:
+    def doomed(self, job_ids: Sequence[str], causes: Iterable[Run]) -> None:
+        """Report the jobs that failed when one of these runs ended."""
         if not job_ids:
             return
         self._bus.logger.error(
@@ -71,17 +73,32 @@ class Reporter:
             job_ids[0],
         )
         if Failed in self._bus.wanted:
-            self._link.send("get", (job_ids,), self._emit_doomed)
+            when = max(run.finished_at or 0.0 for run in causes)
+            self._link.send("get", (job_ids,), partial(self._read_doomed, when))
         if self.on_job_end is not None:
             self.on_job_end(None)
 
-    def _emit_doomed(self, runs: list[Run | None] | Exception) -> None:
+    def _read_doomed(self, when: float, latest: list[Run | None] | Exception) -> None:
+        for run in self._found(latest):
+            if run.tries.number == 1:
+                self._emit_doomed(when, [run])
+            else:
+                # A retry of its parent may have given it a newer run since.
+                self._link.send("history", (run.job_id,), partial(self._emit_doomed, when))
+
+    def _emit_doomed(self, when: float, history: Sequence[Run] | Exception) -> None:
+        runs = self._found(history)
+        doomed = [run for run in runs if run.failure and run.failure.code is JobErrorCode.DEPENDENCY_FAILED]
+        if doomed:
+            self._emit_failure(
+                min(reversed(doomed), key=lambda run: abs((run.finished_at or 0) - when)), None
+            )
+
+    def _found(self, runs: Sequence[Run | None] | Exception) -> list[Run]:
         if isinstance(runs, Exception):
             self.trouble("could not read the jobs that failed with their parent", runs)
-            return
-        for run in runs:
-            if run and run.failure and run.failure.code is JobErrorCode.DEPENDENCY_FAILED:
-                self._emit_failure(run, None)
+            return []
+        return [run for run in runs if run]
 
     def trouble(self, what: str, error: BaseException) -> None:
         """Report a failure outside any handler."""

@@ -213,7 +213,7 @@ class Tracker:
                 self.dispatcher.revocations.revoke(run, "cancelled")
             self.dispatcher.reporter.ended(run)
             self.dispatcher.watchers.offer(run.job_id, run)
-        self.dispatcher.reporter.doomed(changed.doomed)
+        self.dispatcher.reporter.doomed(changed.doomed, changed.runs)
 
     async def release(self, ref: JobRef) -> None:
         await self.link.call(Store.release, await self.resolve(ref))

@@ -106,4 +106,4 @@ class Reaper:
             )
             dispatcher.bus.emit(Stalled(run.job_id))
             dispatcher.reporter.ended(run)
-        dispatcher.reporter.doomed(changed.doomed)
+        dispatcher.reporter.doomed(changed.doomed, changed.runs)
