@@ -22,11 +22,17 @@ local MOST_RUNS, MOST_BYTES = {most_runs}, {most_bytes}
 return (function()
 {commands}{records}
 return (function()
-{lines}{keys}{graph}{ledger}
+{lines}{ledger}
+setmetatable(ties, {{__index = function(_, name)
+setmetatable(ties, nil)
+{keys}{graph}{cascade}{admission}
+return ties[name]
+end}})
+{producers}{workers}
 local function define_the_rest()
-{control}{reading}{upkeep}
+{control}{reading}{claims}{upkeep}
 end
-{producers}{workers}{exchange}
+{exchange}
 end)() end)()
 """
 

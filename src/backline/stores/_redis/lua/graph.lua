@@ -33,19 +33,19 @@ local function pin_parents(run, parent_ids)
   end
 end
 
-local function is_pinned(run)
+function ties.is_pinned(run)
   local low, high = under(run.id)
   return send('ZRANGE', PINS, low, high, 'BYLEX', 'LIMIT', 0, 1)[1] ~= nil
 end
 
 -- Parents that only this job has kept from being pruned go back on their shelves.
-local function unpin_parents(run)
+function ties.unpin_parents(run)
   local parent_ids = parents_of(run)
   preload(parent_ids)
   for _, parent_id in ipairs(parent_ids) do
     write('ZREM', PINS, parent_id .. SEPARATOR .. run.id)
     local parent = loaded[parent_id]
-    if parent and parent.more.spared and not is_pinned(parent) then
+    if parent and parent.more.spared and not ties.is_pinned(parent) then
       parent.more.spared = nil
       touch(parent)
       put_on_shelf(parent, true)
@@ -73,8 +73,13 @@ local function link(run, parent_ids)
   return culprit
 end
 
-local function unlink(run)
+function ties.unlink(run)
   for _, parent_id in ipairs(parents_of(run)) do write('ZREM', EDGES, edge(parent_id, run)) end
+end
+
+-- The job is being deleted. Its children go on counting it as what it last was.
+function ties.orphan_children(run)
+  send('ZREMRANGEBYLEX', EDGES, under(run.id))
 end
 
 -- Visit the jobs that count this one as unmet, in the order of their arrival.

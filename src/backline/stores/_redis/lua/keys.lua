@@ -14,7 +14,7 @@ local function key_named(name)
   return key
 end
 
-local function key_of(processor, text)
+function ties.key_of(processor, text)
   local name = processor .. SEPARATOR .. text
   return key_named(name), name
 end
@@ -27,23 +27,19 @@ local function save_key(key, name)
   end
 end
 
--- Put a waiting run where it belongs, which is nowhere while its key holds it back.
-local function enqueue(run)
-  if run.more.key then
-    local key = key_of(run.processor, run.more.key)
-    if key.begun and key.next == run.id then return end
-  end
-  if run.run_at > now then delay(run) else join_line(run) end
+function ties.is_behind_key(run)
+  local key = ties.key_of(run.processor, run.more.key)
+  return key.begun and key.next == run.id
 end
 
 local function take_key(run)
-  local key, name = key_of(run.processor, run.more.key)
+  local key, name = ties.key_of(run.processor, run.more.key)
   key.next = run.id
   save_key(key, name)
 end
 
-local function begin_key(run)
-  local key, name = key_of(run.processor, run.more.key)
+function ties.begin_key(run)
+  local key, name = ties.key_of(run.processor, run.more.key)
   if key.next == run.id then
     key.begun, key.next = run.id, nil
     save_key(key, name)
@@ -56,8 +52,8 @@ local function pass_key_on(key, name)
   if key.next then enqueue(latest(key.next)) end
 end
 
-local function give_up_key(run)
-  local key, name = key_of(run.processor, run.more.key)
+function ties.give_up_key(run)
+  local key, name = ties.key_of(run.processor, run.more.key)
   if key.next == run.id then
     key.next = nil
     save_key(key, name)
@@ -67,8 +63,8 @@ local function give_up_key(run)
 end
 
 -- A hold stands apart from its run, which may be followed or pruned while the handler is still at work.
-local function begin_hold(run)
-  local key, name = key_of(run.processor, run.more.key)
+function ties.begin_hold(run)
+  local key, name = ties.key_of(run.processor, run.more.key)
   local line = line_of(run.processor)
   key.lingers, line.holds = true, line.holds + 1
   save_key(key, name)
@@ -76,13 +72,13 @@ local function begin_hold(run)
   write('HSET', PREFIX .. 'holds', tagged(run.seq, run.id), cmsgpack.pack(hold))
 end
 
-local function hold_of(seq, id)
+function ties.hold_of(seq, id)
   local stored = send('HGET', PREFIX .. 'holds', tagged(seq, id))
   return stored and cmsgpack.unpack(stored)
 end
 
-local function end_hold(seq, id)
-  local hold = hold_of(seq, id)
+function ties.end_hold(seq, id)
+  local hold = ties.hold_of(seq, id)
   if not hold then return end
   local line = line_of(hold.processor)
   line.holds = line.holds - 1

@@ -37,7 +37,8 @@ local NEVER = math.huge
 -- Unix time as a float is only good to a quarter of a microsecond; a timer must not miss by that.
 local CLOCK_TOLERANCE = 1e-6
 
-local call, pack, unpack_struct, unpack, format = redis.call, struct.pack, struct.unpack, unpack, string.format
+local call, pack, unpack_struct, unpack = redis.call, struct.pack, struct.unpack, unpack
+local format = string.format
 
 local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
@@ -49,6 +50,8 @@ local tally = {
 -- For the notice: a set of processors and two lists of ids.
 local work, changed, revoked = {}, {}, {}
 local operations = {}
+-- The functions for keys, graphs and other terms that the other files call. Looking one up defines them.
+local ties = {}
 
 local function tagged(number, id)
   return pack('>dc0', number, id)

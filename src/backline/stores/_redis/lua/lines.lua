@@ -91,6 +91,12 @@ local function delay(run)
   if run.run_at < line.next_due then line.next_due, work[run.processor] = run.run_at, true end
 end
 
+-- Put a waiting run where it belongs, which is nowhere while its key holds it back.
+local function enqueue(run)
+  if run.more.key and ties.is_behind_key(run) then return end
+  if run.run_at > now then delay(run) else join_line(run) end
+end
+
 local function leave_delayed(run, line)
   write('ZREM', PREFIX .. 'delayed:' .. run.processor, tagged(run.seq, run.id))
   if run.more.backoff then line.in_backoff = line.in_backoff - 1 end
@@ -98,22 +104,6 @@ end
 
 local function find_next_due(processor, line)
   line.next_due = tonumber(send('ZRANGE', PREFIX .. 'delayed:' .. processor, 0, 0, 'WITHSCORES')[2]) or NEVER
-end
-
-local function withdraw(run)
-  local line = line_of(run.processor)
-  if run.spot == IN_LINE then
-    line.in_line = line.in_line - 1
-    save_newcomers(line)
-    write('ZREM', line.key, tagged(run.place, run.id))
-  elseif run.spot == ON_LAST_CHANCE then
-    line.on_last_chance = line.on_last_chance - 1
-    write('ZREM', PREFIX .. 'last:' .. run.processor, tagged(run.place, run.id))
-  elseif run.spot == DELAYED then
-    leave_delayed(run, line)
-    find_next_due(run.processor, line)
-  end
-  run.spot = NOWHERE
 end
 
 -- Turn members of the form <n>id into ids, and read their runs.

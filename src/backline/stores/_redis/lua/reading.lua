@@ -1,6 +1,11 @@
 -- Operations that write nothing. One that stops short has used up the script's bounds, so no later call
 -- runs before the client has asked for the rest.
 
+local function earlier_run(id, number)
+  local record = send('HGET', RUNS, field_of(id, number))
+  return record and decode(id, record)
+end
+
 function operations.get(ids)
   local runs, answered = {}, 0
   preload(ids)

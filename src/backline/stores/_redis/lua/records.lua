@@ -70,11 +70,6 @@ local function field_of(id, number)
   return number and id .. SEPARATOR .. number or id
 end
 
-local function earlier_run(id, number)
-  local record = send('HGET', RUNS, field_of(id, number))
-  return record and decode(id, record)
-end
-
 local function touch(run)
   if run.record then
     run.record = false

@@ -4,7 +4,7 @@ function operations.expiry()
   local first = send('ZRANGE', LEASES, 0, 0, 'WITHSCORES')
   if not first[1] then return {} end
   local seq, id = untagged(first[1])
-  local holder = hold_of(seq, id) or latest(id)
+  local holder = ties.hold_of(seq, id) or latest(id)
   return {first[2] / 1e6 - now, cmsgpack.unpack(holder.lease)[2]}
 end
 
@@ -37,7 +37,7 @@ function operations.reap(limit)
       if successor then runs[#runs + 1] = successor end
       if not spend(run) then break end
     else
-      end_hold(seq, id)
+      ties.end_hold(seq, id)
     end
   end
   return {export(runs), doomed}
@@ -80,14 +80,14 @@ local function remove(run)
   local id, more = run.id, run.more
   write('ZREM', shelf_of(run.processor, run.state), id)
   if more.is_parent then
-    if is_pinned(run) then
+    if ties.is_pinned(run) then
       more.spared = true
       touch(run)
       return false
     end
-    send('ZREMRANGEBYLEX', EDGES, under(id))
+    ties.orphan_children(run)
   end
-  if more.after then unlink(run) end
+  if more.after then ties.unlink(run) end
   for number = 1, (more.number or 1) - 1 do delete_run(earlier_run(id, number), field_of(id, number)) end
   delete_run(run, id)
   if run.state == SUCCESS then write('HDEL', RESULTS, id) end

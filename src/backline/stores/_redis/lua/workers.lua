@@ -23,7 +23,7 @@ function operations.claim(processor, limit, lease, last_chance)
     move(run, RUNNING)
     run.started, run.lease = now, lease
     write('ZADD', LEASES, deadline, tagged(run.seq, run.id))
-    if run.more.key then begin_key(run) end
+    if run.more.key then ties.begin_key(run) end
   end
   return {export(runs), wait, last_chance_waits}
 end
@@ -58,7 +58,7 @@ function operations.settle(ids, seqs, leases, states, details)
     local run = guard(id, seqs[i], leases[i])
     if not run then
       refused[#refused + 1] = i - 1
-      end_hold(seqs[i], id)
+      ties.end_hold(seqs[i], id)
     else
       write('ZREM', LEASES, tagged(run.seq, id))
       if state == WAITING then
@@ -77,43 +77,4 @@ function operations.settle(ids, seqs, leases, states, details)
   end
   tally.runs = tally.runs + #ids
   return {now, refused, doomed, successors}
-end
-
-function operations.report(ids, seqs, leases, marks)
-  local refused = {}
-  preload(ids)
-  for i = 1, #ids do
-    local run = guard(ids[i], seqs[i], leases[i])
-    if run then
-      run.more.progress = marks[i]
-      touch(run)
-      changed[#changed + 1] = run.id
-    else
-      refused[#refused + 1] = i - 1
-    end
-  end
-  tally.runs = tally.runs + #ids
-  return refused
-end
-
-local function was_cancelled(id, seq, number)
-  local run = loaded[id]
-  if run and run.seq ~= seq then run = earlier_run(id, number) end
-  return run and run.seq == seq and run.state == CANCELLED
-end
-
-function operations.renew(ids, seqs, leases, numbers)
-  local refused = {}
-  preload(ids)
-  for i = 1, #ids do
-    local id, seq = ids[i], seqs[i]
-    local holder = guard(id, seq, leases[i])
-    if not holder then
-      refused[#refused + 1] = {i - 1, was_cancelled(id, seq, numbers[i])}
-      holder = hold_of(seq, id)
-    end
-    if holder then write('ZADD', LEASES, deadline_of(holder.lease), tagged(seq, id)) end
-  end
-  tally.runs = tally.runs + #ids
-  return refused
 end
