@@ -97,3 +97,28 @@ async def test_another_serde_decides_what_unannotated_data_may_hold():
 
     async with backline.open_queue([negate], store=MemoryStore(serialize=True), serde=json) as queue:
         assert await (await queue.add(negate, float("inf"))).result() == float("-inf")
+
+
+def doubled(times):
+    value = [0]
+    for _ in range(times):
+        value = [value, value]
+    return value
+
+
+@attrs.frozen
+class Grid:
+    rows: list[list[int]]
+
+
+@pytest.mark.parametrize("kind", ["plain", "typed"])
+async def test_a_value_that_would_expand_to_terabytes_is_refused_unexpanded(kind):
+    @backline.processor
+    async def plain(data): ...
+
+    @backline.processor
+    async def typed(data: Grid): ...
+
+    async with backline.open_queue([plain, typed], store=MemoryStore(serialize=True)) as queue:
+        with pytest.raises(backline.ValidationError, match="over max_payload_bytes"):
+            await queue.add(kind, doubled(60) if kind == "plain" else Grid([[0] * 10**6] * 10**6))

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import attrs
 
 from .._model.errors import ValidationError
-from .serde import Serde
+from .serde import JSON, Serde
+from .size import least_size
 from .validation import shape_of
 
 #: None where the value is used as it is.
@@ -23,7 +24,12 @@ class Wire:
     serde: Serde
     max_bytes: int
 
-    def dumps(self, value: Any) -> bytes:
+    def dumps(self, value: Any, to_plain: Convert = None) -> bytes:
+        # Another format may compress, so only JSON's size can be foreseen.
+        if self.serde is JSON and (size := least_size(value, self.max_bytes)) > self.max_bytes:
+            raise self._too_large(f"at least {size:,}")
+        if to_plain is not None:
+            value = to_plain(value)
         try:
             data = self.serde.dumps(value)
             data = data.encode() if isinstance(data, str) else bytes(data)
@@ -32,11 +38,14 @@ class Wire:
         except Exception as error:
             raise _invalid(f"the value cannot be serialized: {error!r}") from error
         if len(data) > self.max_bytes:
-            raise _invalid(
-                f"the value takes {len(data):,} bytes, over max_payload_bytes={self.max_bytes:,}; "
-                "keep it elsewhere and pass a reference, or raise the limit"
-            )
+            raise self._too_large(f"{len(data):,}")
         return data
+
+    def _too_large(self, size: str) -> ValidationError:
+        return _invalid(
+            f"the value takes {size} bytes, over max_payload_bytes={self.max_bytes:,}; "
+            "keep it elsewhere and pass a reference, or raise the limit"
+        )
 
     def loads(self, data: bytes) -> Any:
         try:
@@ -69,7 +78,7 @@ class Codec:
         if shape is None:
             return cls(dumps, loads, wire)
         dump, load = shape.dump, shape.load
-        return cls(lambda value: dumps(dump(value)), lambda data: load(loads(data)), wire)
+        return cls(lambda value: dumps(value, dump), lambda data: load(loads(data)), wire)
 
     def peek(self, stored: Any) -> Any:
         """As much as can be made of a stored value: typed, else plain, else its bytes."""
