@@ -10,7 +10,7 @@ import attrs
 
 from .problems import MAX_DEPTH
 
-_TEXTS = frozenset({str, bytes, bytearray})
+_TEXTS = (str, bytes, bytearray)
 _SCALARS = frozenset({int, float, bool, type(None)})
 
 
@@ -20,7 +20,7 @@ def least_size(value: Any, limit: int, known: dict[int, int] | None = None, leve
     if kind in _SCALARS or not levels:
         return 0
     parts = value.values() if kind is dict else _parts_of(value)
-    if (size := len(parts)) > limit or type(parts) in _TEXTS:
+    if (size := len(parts)) > limit or (kind is not dict and isinstance(parts, _TEXTS)):
         return size
     for part in parts:
         kind = type(part)
@@ -38,7 +38,7 @@ def least_size(value: Any, limit: int, known: dict[int, int] | None = None, leve
 
 
 def _parts_of(value: Any) -> Collection[Any]:
-    if isinstance(value, (list, tuple, set, frozenset)) or type(value) in _TEXTS:
+    if isinstance(value, (list, tuple, set, frozenset, str, bytes, bytearray)):
         return value
     if isinstance(value, dict):
         return value.values()
