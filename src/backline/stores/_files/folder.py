@@ -24,7 +24,8 @@ PLACES: Final = ("pending", "processing", "completed", "failed", "cancelled", IN
 
 _FOLDERS = ("state", *PLACES)
 _MOST_SYNCS = 64
-_LOCK_POLL_SECONDS = 0.0005
+# Most exchanges are over in a fraction of a millisecond, so the first tries come quickly.
+_LOCK_POLL_SECONDS = (0.00005, 0.0005)
 _FIXES = {
     errno.ENOSPC: "free some space, or purge finished jobs",
     errno.EDQUOT: "raise the quota, or purge finished jobs",
@@ -142,15 +143,15 @@ class Folder:
     def locked(self, patience: float) -> Iterator[None]:
         """Keep every other process out. The descriptor is short-lived so that a fork does not inherit it."""
         with opened(self.root) as fd:
-            deadline = time.monotonic() + patience
+            began, (least, most) = time.monotonic(), _LOCK_POLL_SECONDS
             # Waiting inside `flock` could not be given up if the holder is frozen.
             while not _try_lock(fd, fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
+                if (waited := time.monotonic() - began) > patience:
                     raise StoreError(
                         f"another process has kept the job folder {self.root!r} locked for {patience:g} s; "
                         "if it is frozen, resume it or end it"
                     )
-                time.sleep(_LOCK_POLL_SECONDS)
+                time.sleep(min(max(waited / 10, least), most))
             try:
                 yield
             finally:

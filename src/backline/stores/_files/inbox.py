@@ -30,7 +30,7 @@ LARGEST_FILE = 16 * 1024 * 1024
 QUIET_SECONDS = 3.0
 
 _BATCH_FILES = 500
-_SCAN_SECONDS = (1.0, 4.0)
+_SCAN_SECONDS = (1.0, 15.0)
 # The share of its time that a process may spend on listing a long backlog.
 _SCAN_SHARE = 0.01
 _COMPLAINT_SECONDS = 60.0
