@@ -158,3 +158,18 @@ async def test_a_dependent_that_is_revived_at_once_is_still_reported(store, canc
         if cancelled_again:
             await other.cancel(parent)
     assert failed == ["child~run1"]
+
+
+async def test_a_call_answered_while_the_loop_was_blocked_is_not_given_up(store, monkeypatch, autojump_clock):
+    post = thread_link.ThreadLink._post
+
+    def post_to_a_blocked_loop(link, reply):
+        post(link, reply)
+        autojump_clock.jump(2 * thread_link.PATIENCE)
+        # As the end of the block does, it looks at the timers before the dispatcher's task has its turn.
+        link._owner.flush()
+
+    monkeypatch.setattr(thread_link.ThreadLink, "_post", post_to_a_blocked_loop)
+    async with backline.open_queue(store=store, start=False) as queue:
+        job = await queue.add("elsewhere", None)
+        assert (await job.record()).state == "waiting"

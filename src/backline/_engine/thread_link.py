@@ -174,7 +174,8 @@ class ThreadLink(Link):
         self._owner.timers.call_in(RETRY_DELAY(self._failures), self._transmit)
 
     def _give_up_on_overdue(self) -> None:
-        if not self._sent:
+        # After a blocked loop, the answer may have been waiting for as long as the callers.
+        if not self._sent or any(reply.answers is not None for reply in self._replies.copy()):
             return
         jobs = sum(len(_job_ids(request)) for request in self._sent)
         patience, now = PATIENCE + jobs * PATIENCE_FOR_EACH_JOB, trio.current_time()
