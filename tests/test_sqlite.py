@@ -19,7 +19,7 @@ import trio
 
 import backline
 from backline import JobState, StoreError
-from backline.stores import Expiry, SQLiteStore
+from backline.stores import Expiry, Run, SQLiteStore
 from backline.testing.conformance.client import PATIENCE, Client, ids, job
 
 NOBODY = 65534
@@ -315,6 +315,17 @@ def test_times_are_read_back_to_the_last_digit(connect):
     connect().add(*runs)
     stored = connect().find()
     assert [(it.created_at, it.run_at) for it in stored] == [(it.created_at, it.run_at) for it in runs]
+
+
+def test_plain_jobs_are_stored_as_the_exchange_that_added_them_left_them(connect):
+    client = connect()
+    runs = [Run(name, "p", b"1") for name in ("a\0b", "123", "\ud800", "null")]
+    client.store.exchange(
+        [("add", (runs, {})), ("claim", ("p", 1, client.lease(), True)), ("cancel", ("\ud800",))]
+    )
+    other = connect()
+    assert [run.state for run in other.find()] == ["running", "waiting", "cancelled", "waiting"]
+    assert ids(other.claim().runs) == ["123", "null"]
 
 
 def test_a_parent_that_merges_into_another_job_is_unknown_and_nothing_is_added(connect):
