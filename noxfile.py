@@ -66,7 +66,7 @@ def simulate(session: nox.Session) -> None:
 def soak(session: nox.Session) -> None:
     """Many jobs through many SIGKILLs, and millions in memory. Needs `redis-server`."""
     install(session, "test")
-    session.run("python", "-m", "tests.soak", *session.posargs)
+    session.run("pytest", "-q", "-s", "tests/soak/kills.py", "tests/soak/memory.py", *session.posargs)
 
 
 @nox.session

@@ -18,7 +18,8 @@ def new_member_id() -> str:
 
 
 def job_ids(member_id: str) -> Iterator[str]:
-    return map(operator.add, repeat(f"{member_id}-"), map(repr, count(1)))
+    # Numbers of one length sort as they count, so a store appends them to its index.
+    return map(operator.add, repeat(f"{member_id}-"), map(repr, count(1_000_001)))
 
 
 def ids_after(job_id: str, how_many: int) -> list[str]:
