@@ -225,3 +225,32 @@ async def test_serve_stops_at_a_signal_and_a_second_one_cuts_grace_short(number)
         nursery.start_soon(send_signal)
     assert gate.interrupted == ["shutdown"]
     assert signal.getsignal(number) is handler
+
+
+async def test_one_signal_stops_every_queue_that_serves(autojump_clock):
+    handler = signal.getsignal(signal.SIGTERM)
+    async with open_queue([echo]) as first, open_queue([echo]) as second:
+        with trio.fail_after(60):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(first.serve)
+                nursery.start_soon(second.serve)
+                await wait_all_tasks_blocked()
+                signal.raise_signal(signal.SIGTERM)
+        assert (first.running, second.running) == (False, False)
+    assert signal.getsignal(signal.SIGTERM) is handler
+
+
+async def test_a_queue_that_serves_again_keeps_its_grace(autojump_clock):
+    async def send_signal():
+        await wait_all_tasks_blocked()
+        signal.raise_signal(signal.SIGTERM)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    async with trio.open_nursery() as nursery, open_queue([nap]) as queue:
+        job = await queue.add(nap, 10)
+        for _ in range(2):
+            queue.start()
+            nursery.start_soon(send_signal)
+            await queue.serve()
+    assert await job.result() == 10
+    assert signal.getsignal(signal.SIGTERM) is handler

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -34,6 +33,7 @@ from .._services.reaper import Reaper
 from .._services.retention import Pruner
 from ..events import QueueStarted, QueueStopped
 from ..stores import Store
+from .signals import hear_stop_signals
 
 DEFAULT_QUEUE = "default"
 # How long resources get to close when the block is left by an exception.
@@ -54,6 +54,11 @@ def _queue_names(queues: Any) -> frozenset[str] | None:
     if isinstance(queues, str) or not isinstance(queues, Iterable):
         raise TypeError(options.complaint("queues", queues, "give a list of queue names"))
     return frozenset(options.text("a name in queues", name) for name in queues)
+
+
+async def _hold(stack: ExitStack) -> None:
+    with stack:
+        await trio.sleep_forever()
 
 
 @attrs.frozen
@@ -102,6 +107,8 @@ class Worker:
         self._service_tasks: list[BackgroundTask] = []
         self._draining = trio.CancelScope()
         self._grace = trio.CancelScope()
+        #: Listens for a second signal, from the end of `serve` to that of the block.
+        self._hearing: BackgroundTask | None = None
         self._firing_cron = True
         if settings.instruments is not None:
             settings.instruments.attach(dispatcher.bus)
@@ -229,16 +236,21 @@ class Worker:
 
     async def serve(self) -> None:
         self._check_open()
-        with ExitStack() as stack:
-            signals = stack.enter_context(trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT))
-            await anext(signals)
-            self.dispatcher.background.spawn(partial(self._hurry_on, signals, stack.pop_all()), "signals")
-        self.stop()
+        signalled = trio.Event()
 
-    async def _hurry_on(self, signals: AsyncIterator[int], receiver: ExitStack) -> None:
-        with receiver:
-            async for _ in signals:
+        def hear(number: int) -> None:
+            if signalled.is_set():
                 self._grace.cancel()
+            signalled.set()
+
+        with ExitStack() as stack:
+            stack.enter_context(hear_stop_signals(hear))
+            if self._hearing is not None:
+                self._hearing.cancel()
+            await signalled.wait()
+            if not self.dispatcher.link.closed:
+                self._hearing = self.dispatcher.background.spawn(partial(_hold, stack.pop_all()), "signals")
+        self.stop()
 
     # Leaving the block
 
