@@ -4,6 +4,7 @@ import pytest
 
 import backline
 from backline import JobFailedError, JobNotFoundError, open_queue
+from backline.stores._memory.detached import DetachedMemoryStore
 from tests.queue.tools import ONCE, echo
 
 
@@ -34,3 +35,20 @@ async def test_a_purged_job_is_not_answered_from_an_earlier_read(store_url):
         await queue.purge()
         with pytest.raises(JobNotFoundError):
             await jobs[2].result()
+
+
+async def test_an_id_that_is_used_again_gets_the_new_result(store_url):
+    async with open_queue([echo], store=store_url) as queue, open_queue(store=store_url) as other:
+        jobs = [await queue.add(echo, "old", job_id=f"order-{number}") for number in range(3)]
+        await queue.drain()
+        assert [await job.result() for job in jobs[:2]] == ["old", "old"]
+        await other.purge()
+        again = await queue.add(echo, "new", job_id="order-2")
+        assert await again.result() == "new"
+
+
+async def test_a_blocking_store_need_not_serialize():
+    store = DetachedMemoryStore()
+    store.serialize = False
+    async with open_queue([echo], store=store) as queue:
+        assert [await job.result() for job in await queue.add_many(echo, range(3))] == [0, 1, 2]

@@ -1,7 +1,8 @@
 """Spares `for job in jobs: await job.result()` a trip to a blocking store for each job.
 
 Once jobs are awaited in the order in which they were added, the next ones are read along with the current.
-Only successes are kept, since nothing can change those, and only until the next such read.
+Only successes are kept, since nothing can change those, and only until the next such read. An id that the
+caller chose is left out: once its job is pruned, it can stand for another.
 """
 
 from __future__ import annotations
@@ -35,7 +36,8 @@ class ReadAhead:
         return run
 
     def delivered(self, run: Run) -> None:
-        self._last = run
+        if self._link.store.serialize and not run.terms.named:
+            self._last = run
 
     def _keep(self, runs: list[Run | None] | Exception) -> None:
         if not isinstance(runs, Exception):
