@@ -44,11 +44,11 @@ ROUTER = backline.Router([total, explode])
 
 
 @contextmanager
-def worker_on_a_thread(store):
+def worker_on_a_thread(store, router=ROUTER):
     done = threading.Event()
 
     async def work():
-        async with backline.open_queue(ROUTER, store=store):
+        async with backline.open_queue(router, store=store):
             await trio.to_thread.run_sync(done.wait)
 
     with ThreadPoolExecutor(1) as pool:
@@ -306,3 +306,27 @@ def test_a_child_that_cannot_share_the_client_says_so(why, tmp_path):
     refusal, waiting = run_program(program, why, str(tmp_path / "jobs.db"))
     assert "call connect()" in refusal
     assert waiting == "1"
+
+
+def test_a_failure_whose_retry_another_thread_is_still_writing_is_not_the_end():
+    store, half_written, answered = MemoryStore(), threading.Event(), threading.Event()
+
+    def lose_the_gil(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "_follow":
+            sys.setprofile(None)
+            half_written.set()
+            answered.wait(0.2)
+
+    @processor(retry=backline.Retry(delay=lambda attempts: 0))
+    async def flaky(ctx):
+        if ctx.attempt == 1:
+            sys.setprofile(lose_the_gil)
+            raise ConnectionError
+        return "second try"
+
+    with connect(store) as client:
+        job = client.add("flaky")
+        with worker_on_a_thread(store, [flaky]):
+            assert half_written.wait(10)
+            assert job.result() == "second try"
+            answered.set()

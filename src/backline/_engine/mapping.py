@@ -45,7 +45,7 @@ class Entry:
     def see(self, run: Run | None) -> None:
         if run is None and self.results.inline:
             run = self.run.latest()
-        if run is None or run.finished_at is not None:
+        if run is None or (run.finished_at is not None and run.ends_job):
             self.results.ended(self, run or JobNotFoundError.of(self.run.job_id))
 
     def abandon(self) -> None:

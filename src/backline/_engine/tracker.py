@@ -14,7 +14,7 @@ from .._model import options
 from .._model.errors import JobNotFoundError, QueueClosedError
 from .._model.record import JobRecord
 from .._model.run import Run, job_id_of
-from .._model.states import FINAL_STATES, RUNNING
+from .._model.states import RUNNING
 from ..events import Added
 from ..stores.port import Changed, Store
 from .deadlock import enclosing_slot, refuse_self_wait
@@ -45,7 +45,7 @@ class Following:
         self.run = run or (self._live and self._live.latest())
         if self.run is None:
             self.error = JobNotFoundError.of(self.job_id)
-        self.done = self.run is None or self.run.state in FINAL_STATES
+        self.done = self.run is None or self.run.ends_job
         if self.done or first:
             self.news.set()
 
@@ -161,7 +161,7 @@ class Tracker:
         live = self.live(ref)
         job_id = live.job_id if live else await self.resolve(ref)
         run = live or (None if self.link.closed else self.read_ahead.take(job_id))
-        if run and run.state in FINAL_STATES:
+        if run and run.ends_job:
             await trio.lowlevel.checkpoint()
         else:
             run = await self._follow_to_end(Following(job_id, live), live)
@@ -202,7 +202,7 @@ class Tracker:
     # Steering
 
     async def cancel(self, ref: JobRef) -> bool:
-        if (live := self.live(ref)) and live.state in FINAL_STATES:
+        if (live := self.live(ref)) and live.ends_job:
             await trio.lowlevel.checkpoint()
             return False
         return bool((await self.link.call(Store.cancel, await self.resolve(ref), then=self.cancelled)).runs)

@@ -14,7 +14,7 @@ from typing import Any, Final, TypeAlias
 
 import attrs
 
-from .states import CANCELLED, FAILED, RUNNING, SUCCESS, WAITING, JobErrorCode, JobState
+from .states import CANCELLED, FAILED, FINAL_STATES, RUNNING, SUCCESS, WAITING, JobErrorCode, JobState
 
 NO_HEADERS: Final[Mapping[str, str]] = MappingProxyType({})
 _RUN_MARK: Final = "~run"
@@ -118,6 +118,11 @@ class Run:
     def run_id(self) -> str:
         return run_id_of(self.job_id, self.tries.number)
 
+    @property
+    def ends_job(self) -> bool:
+        """A memory store's run that was the latest a moment ago may have got a retry on another thread."""
+        return self.state in FINAL_STATES and self.successor is None
+
     def latest(self) -> Run:
         run = self
         while run.successor is not None:
@@ -139,17 +144,16 @@ class Run:
 
     def conclude(self, state: JobState, detail: Any, now: float) -> None:
         """Apply an `Outcome`. A failure that earns a retry leaves a `successor` that still needs a `seq`."""
-        self.state = state
         if state is SUCCESS:
             self.finished_at = now
             self.result = detail
         elif state is FAILED:
-            self.finished_at = now
-            self.failure = detail
             if detail.retry_in is not None:
                 was = self.tries
                 tries = Tries(was.number + 1, was.attempt + 1, was.stalls, True, was.last_chance)
                 self._follow(tries, now, detail.retry_in)
+            self.finished_at = now
+            self.failure = detail
         elif state is CANCELLED:
             self.finished_at = now
         else:
@@ -157,6 +161,8 @@ class Run:
             if detail is not None:
                 self.run_at = now + detail
                 self.tries = attrs.evolve(self.tries, backoff=False)
+        # Last, since other threads read a memory store's runs without its lock.
+        self.state = state
 
     def stall(self, now: float) -> None:
         """Fail a run whose lease ran out, and follow it with another unless that was the last stall."""
