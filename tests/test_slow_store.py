@@ -9,6 +9,7 @@ import backline
 from backline._engine import thread_link
 from backline._engine.store_thread import Courier
 from backline.stores._memory.detached import DetachedMemoryStore
+from tests.queue.tools import echo, nap
 
 LEASE = 30
 
@@ -17,7 +18,14 @@ class Script(DetachedMemoryStore):
     """It renews leases only if `renews`. Its next answer with runs, and each to an add, take a while."""
 
     renews = False
-    runs_take = add_takes = 0
+    runs_take = add_takes = adds = 0
+    reachable = True
+
+    def exchange(self, calls, ticket=None):
+        if not self.reachable:
+            raise ConnectionError("as scripted")
+        self.adds += sum(name == "add" for name, _ in calls)
+        return super().exchange(calls, ticket)
 
     def renew(self, runs):
         if not self.renews:
@@ -46,7 +54,7 @@ async def store(monkeypatch, nursery):
                     item = await self._receive.receive()
                 if item:
                     reply = self.exchange(*item)
-                    if any(getattr(answer, "runs", None) for answer in reply.answers):
+                    if any(getattr(answer, "runs", None) for answer in reply.answers or ()):
                         seconds, self._store.runs_take = self._store.runs_take, 0
                         await trio.sleep(seconds)
                     if any(name == "add" for name, _ in item[0]):
@@ -173,3 +181,39 @@ async def test_a_call_answered_while_the_loop_was_blocked_is_not_given_up(store,
     async with backline.open_queue(store=store, start=False) as queue:
         job = await queue.add("elsewhere", None)
         assert (await job.record()).state == "waiting"
+
+
+async def test_an_outcome_that_waits_out_an_outage_is_not_taken_for_a_blocked_loop(
+    store, caplog, autojump_clock
+):
+    async with backline.open_queue([nap], store=store, visibility_timeout=LEASE) as queue:
+        job = await queue.add(nap, 2)
+        await trio.sleep(1)
+        store.reachable = False
+        await trio.sleep(3 * LEASE)
+        store.reachable = True
+        assert await job.result() == 2
+    assert "blocked" not in caplog.text
+
+
+async def test_a_claim_that_waits_out_an_outage_is_not_taken_for_a_blocked_loop(
+    store, caplog, autojump_clock
+):
+    async with backline.open_queue([echo], store=store, visibility_timeout=LEASE, reaper=False) as queue:
+        job = await queue.add(echo, "late", delay=2)
+        await trio.sleep(1)
+        store.reachable = False
+        await trio.sleep(3 * LEASE)
+        store.reachable = True
+        assert await job.result() == "late"
+    assert "blocked" not in caplog.text
+
+
+async def test_an_adder_that_waits_for_room_leaves_the_store_alone(store, autojump_clock):
+    narrow = echo.with_options(max_waiting=1)
+    store.add_takes = 0.01
+    async with backline.open_queue([narrow], store=store) as queue:
+        await queue.add(narrow, "first", delay=3)
+        second = await queue.add(narrow, "second")
+        assert await second.result() == "second"
+    assert store.adds < 10

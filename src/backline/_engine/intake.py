@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import graphlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
@@ -128,22 +128,23 @@ class Intake:
         """Store the runs, and return the duplicates among them. `Cancelled` means that none was stored."""
         if wait is not False and (limits or wait is not True):
             return await self._submit_when_room(runs, limits, wait)
-        link, reported = self._link, self._has_parents or Added in self._wanted
         if self._add_inline is None:
             if runs:
                 self._dispatcher.expect(runs[0].processor)
-            return await link.call(
-                Store.add, runs, limits, then=partial(self.added, runs) if reported else None
-            )
+            return await self._send(runs, limits)
         await checkpoint_if_cancelled()
-        if link.closed:
+        if self._link.closed:
             raise QueueClosedError
         duplicates = self._add_inline(runs, limits)
-        if reported:
+        if self._has_parents or Added in self._wanted:
             self.added(runs, duplicates)
         if perf_counter() > self._budget.until:
             await self._budget.renew()
         return duplicates
+
+    def _send(self, runs: Sequence[Run], limits: Mapping[str, int]) -> Awaitable[Mapping[int, Run]]:
+        reported = self._has_parents or Added in self._wanted
+        return self._link.call(Store.add, runs, limits, then=partial(self.added, runs) if reported else None)
 
     def added(self, runs: Sequence[Run], duplicates: Mapping[int, Run]) -> None:
         reporter, wanted = self._dispatcher.reporter, Added in self._wanted
@@ -169,7 +170,10 @@ class Intake:
             while True:
                 seen = self._dispatcher.changed.count
                 try:
-                    return await self.submit(runs, limits, False)
+                    if self._link.inline:
+                        return await self.submit(runs, limits, False)
+                    # With no claim riding along, whose answer would set off the next try at once.
+                    return await self._send(runs, limits)
                 except QueueFullError:
                     await self._dispatcher.changed.wait(seen)
 

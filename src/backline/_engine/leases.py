@@ -36,6 +36,10 @@ class Leases:
         self._first_sent = 0.0
         self._warned_for: float | None = None
 
+    def holds_any(self) -> bool:
+        """Runs count until the store has their outcomes, which in an outage is long after they end."""
+        return bool(self._valid_until)
+
     def expired(self) -> list[Run]:
         now = self.now()
         return [run for run, until in self._valid_until.copy().items() if until <= now]
@@ -58,6 +62,9 @@ class Leases:
             if isinstance(answer, Exception):
                 continue
             if name == "claim" and answer.runs:
+                if not held:
+                    # The watchdog rests while nothing is held, so its silence so far means nothing.
+                    self.heartbeat = self.now()
                 held.update(dict.fromkeys(answer.runs, self._first_sent + self.seconds))
                 self._renew_at = min(self._renew_at, self._first_sent + self.seconds / RENEWALS_IN_A_LEASE)
             elif name == "settle":

@@ -13,7 +13,7 @@ async def watch_leases(dispatcher: Dispatcher) -> None:
     leases = dispatcher.leases
     quiet_since: dict[Run, tuple[object, float]] = {}
     while True:
-        await dispatcher.changed.wait_until(lambda: any(lane.held for lane in dispatcher.lanes.values()))
+        await dispatcher.changed.wait_until(leases.holds_any)
         now = leases.heartbeat = trio.current_time()
         for run in leases.expired():
             dispatcher.revocations.revoke(run, "lease_lost")
