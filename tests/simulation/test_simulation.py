@@ -54,11 +54,17 @@ def test_a_seed_tells_the_same_story_in_another_process():
 
 
 def assert_breaks(rule, seeds):
-    with pytest.raises(Violation) as caught:
-        for seed in seeds:
+    """A missing guard breaks several rules, and a seed stops at whichever comes first."""
+    others = set()
+    for seed in seeds[:300]:
+        try:
             simulate(seed)
-    assert caught.value.rule == rule
-    assert f"BACKLINE_SEED={seed}" in str(caught.value)
+        except Violation as violation:
+            assert f"BACKLINE_SEED={seed}\n" in str(violation)
+            if violation.rule == rule:
+                return
+            others.add(violation.rule)
+    pytest.fail(f"no seed broke {rule!r}, only {sorted(others)}")
 
 
 def test_without_the_claim_guard_a_run_gets_another_runs_outcome(monkeypatch):
