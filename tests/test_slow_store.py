@@ -217,3 +217,20 @@ async def test_an_adder_that_waits_for_room_leaves_the_store_alone(store, autoju
         second = await queue.add(narrow, "second")
         assert await second.result() == "second"
     assert store.adds < 10
+
+
+async def test_a_call_answered_while_a_closing_loop_was_blocked_is_told(store, monkeypatch, autojump_clock):
+    post = thread_link.ThreadLink._post
+
+    def post_to_a_blocked_loop(link, reply):
+        post(link, reply)
+        autojump_clock.jump(thread_link.PATIENCE / 2 + 1)
+
+    monkeypatch.setattr(thread_link.ThreadLink, "_post", post_to_a_blocked_loop)
+    store.add_takes = 1
+    # trio picks whether the dispatcher or the end of the block goes on first.
+    for _ in range(20):
+        async with trio.open_nursery() as adders, backline.open_queue(store=store, start=False) as queue:
+            adders.start_soon(queue.add, "elsewhere", None)
+            await trio.sleep(0.5)
+    assert store.overview().counts["elsewhere"].waiting == 20

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -124,6 +125,8 @@ class Dispatcher:
             while not (self.settled and self.link.idle):
                 await (self.changed if self.link.inline else self.answered).wait()
                 self.flush()
+        # If a blocked loop has used up the time, the answer may be waiting.
+        self.link.collect()
         if not self.settled:
             self.bus.logger.error(
                 "the store did not take the last outcomes in time; their jobs will run again"
@@ -158,7 +161,7 @@ class Dispatcher:
         streak, self._was_adding, self._adding = self._was_adding and self._adding, self._adding, False
         if self.link.inline:
             return False
-        now = self.clock.trio_time()
+        now = perf_counter()
         if streak and now < self._pass_until and not self.link.idle:
             return True
         self._pass_until = now + ADDS_PASS_FOR
