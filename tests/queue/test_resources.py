@@ -1,9 +1,13 @@
 """`resource=`: processors as stateful actors."""
 
+import gc
 import itertools
+import signal
 import sqlite3
+import sys
 import threading
-from contextlib import asynccontextmanager, closing, contextmanager
+import weakref
+from contextlib import asynccontextmanager, closing, contextmanager, nullcontext
 from contextvars import ContextVar
 
 import pytest
@@ -231,3 +235,54 @@ async def test_a_function_that_returns_no_context_manager_is_reported(autojump_c
         await troubles.reaches(1)
         queue.stop()
     assert "return a context manager" in str(troubles[0].error)
+
+
+async def test_a_closed_resource_is_let_go():
+    alive = weakref.WeakSet()
+
+    def connect():
+        alive.add(connection := Connections())
+        return nullcontext(connection)
+
+    @backline.processor(resource=connect, retry=ONCE)
+    async def fail():
+        raise ValueError
+
+    async with open_queue([fail]) as queue:
+        await queue.add(fail)
+        await queue.drain()
+        assert await queue.purge() == 1
+        await trio.testing.wait_all_tasks_blocked()
+        gc.collect()
+        assert not alive
+
+
+def test_ctrl_c_as_a_job_goes_to_its_thread_still_closes_the_resource():
+    order = []
+
+    def press_ctrl_c(frame, event, function):
+        if event == "c_return" and function.__qualname__ == "SimpleQueue.put":
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    @contextmanager
+    def connection():
+        try:
+            yield
+        finally:
+            order.append("closed")
+
+    @backline.processor(resource=connection)
+    def work():
+        order.append("ran")
+
+    async def main():
+        async with open_queue(
+            [work], listeners={events.Started: lambda _: sys.setprofile(press_ctrl_c)}
+        ) as queue:
+            await queue.add(work)
+            await trio.sleep_forever()
+
+    with pytest.raises(KeyboardInterrupt):
+        trio.run(main)
+    assert order == ["ran", "closed"]

@@ -36,6 +36,7 @@ class PinnedThread:
     def __init__(self) -> None:
         self._calls: SimpleQueue[tuple[Callable[[], Any], trio.lowlevel.Task] | None] = SimpleQueue()
 
+    @trio.lowlevel.enable_ki_protection
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         self._calls.put((partial(copy_context().run, function, *arguments), trio.lowlevel.current_task()))
         return await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)

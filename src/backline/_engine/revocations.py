@@ -82,6 +82,8 @@ class Revocations:
 
     def forget(self, slot: Slot) -> None:
         self.stirred.discard(slot)
+        if self.last_to_start is slot:
+            self.last_to_start = None
         for job_id in self._indexed.pop(slot, ()):
             self._slots[job_id].remove(slot)
             if not self._slots[job_id]:
