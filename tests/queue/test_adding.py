@@ -253,3 +253,14 @@ async def test_the_memory_store_passes_a_payload_by_reference_unless_it_serializ
             result = await (await queue.add(echo, payload)).result()
         assert result == payload
         assert (result is payload) is same
+
+
+async def test_jobs_end_while_a_task_adds_without_pause_and_the_clock_stands_still(tmp_path, mock_clock):
+    succeeded = []
+    listeners = {backline.events.Succeeded: succeeded.append}
+    async with open_queue([echo], store=f"sqlite:///{tmp_path}/jobs.db", listeners=listeners) as queue:
+        for number in range(1000):
+            await queue.add(echo, number)
+            if succeeded:
+                break
+        assert succeeded
