@@ -23,7 +23,7 @@ def job_ids(member_id: str) -> Iterator[str]:
 
 
 def ids_after(job_id: str, how_many: int) -> list[str]:
-    """The ids that the same queue gave next, or none if this is not an id that a queue gives."""
+    """The ids that the same queue gave next, or none if this one does not end in a number."""
     member_id, _, number = job_id.rpartition("-")
     if not (number.isdecimal() and len(number) < 20):
         return []

@@ -69,8 +69,10 @@ class ThreadLink(Link):
 
     async def close(self) -> None:
         self.closed = True
-        for request in [*self._sent, *self._outbox]:
-            request.resume(self._unanswered(request) if request in self._sent else QueueClosedError())
+        for request in self._sent:
+            request.resume(self._unanswered(request))
+        for request in self._outbox:
+            request.resume(QueueClosedError())
         await self._thread.stop(wait=not self._sent)
 
     @property
