@@ -148,6 +148,21 @@ async def test_a_cancel_that_overtakes_the_answer_to_a_claim_interrupts_the_run(
     assert log[1:] == [("job", "cancelled", 3)]
 
 
+async def test_a_wait_is_not_ended_by_an_answer_from_before_it_began(store, autojump_clock):
+    async with (
+        backline.open_queue(store=store, start=False) as queue,
+        backline.open_queue([echo], store=store, start=False) as other,
+        trio.open_nursery() as nursery,
+    ):
+        job = await queue.add("echo", 7)
+        store.runs_take = 2
+        nursery.start_soon(job.cancel)
+        await trio.sleep(1)
+        await other.retry(job)
+        other.start()
+        assert await job.result() == 7
+
+
 @pytest.mark.parametrize("cancelled_again", [False, True])
 async def test_a_dependent_that_is_revived_at_once_is_still_reported(store, cancelled_again, autojump_clock):
     failed = []

@@ -137,12 +137,12 @@ class Tracker:
     @contextmanager
     def _following(self, following: Following, live: Run | None) -> Iterator[None]:
         watchers = self.dispatcher.watchers
-        if live is not None:
-            following.see(live)
-        watchers.follow(following.job_id, following)
         if live is None:
-            watchers.suspect([following.job_id])
+            watchers.read_and_follow(following.job_id, following)
             self.dispatcher.wake()
+        else:
+            following.see(live)
+            watchers.follow(following.job_id, following)
         try:
             yield
         finally:

@@ -28,6 +28,7 @@ class Watchers:
         self._timers = timers
         self.followers = followers
         self.stale: set[str] = set()
+        self._newcomers: dict[Follower, str] = {}
 
     def follow(self, job_id: str, follower: Follower) -> None:
         if self._link.closed:
@@ -35,7 +36,16 @@ class Watchers:
         else:
             self.followers.setdefault(job_id, []).append(follower)
 
+    def read_and_follow(self, job_id: str, follower: Follower) -> None:
+        """Follow from the next exchange on. The one under way may tell of a run that has been retried."""
+        if self._link.closed:
+            follower.abandon()
+        else:
+            self._newcomers[follower] = job_id
+            self.stale.add(job_id)
+
     def unfollow(self, job_id: str, follower: Follower) -> None:
+        self._newcomers.pop(follower, None)
         group = self.followers.get(job_id, [])
         if follower in group:
             group.remove(follower)
@@ -52,7 +62,13 @@ class Watchers:
     def _suspect_all(self) -> None:
         self.stale.update(self.followers)
 
+    def _admit_newcomers(self) -> None:
+        newcomers, self._newcomers = self._newcomers, {}
+        for follower, job_id in newcomers.items():
+            self.follow(job_id, follower)
+
     def refresh(self) -> None:
+        self._admit_newcomers()
         job_ids = list(filter(self.followers.__contains__, self.stale))
         self.stale.clear()
         if job_ids:
@@ -70,6 +86,7 @@ class Watchers:
             follower.see(run)
 
     def close(self) -> None:
+        self._admit_newcomers()
         groups = list(self.followers.values())
         self.followers.clear()
         for group in groups:
