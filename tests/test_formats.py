@@ -32,7 +32,7 @@ def restore(sample, request):
     return stores.RedisStore(url)
 
 
-@pytest.fixture(params=["1/files"])
+@pytest.fixture(params=["1/files", "1/sqlite", "1/redis"])
 def sample(request):
     return SAMPLES / request.param
 
