@@ -23,6 +23,7 @@ from ..stores.port import Claimed, Notice, Settled, Store
 from .bus import Bus, Logger
 from .clock import Clock, Timers
 from .directory import Directory
+from .gathering import Gathering
 from .last_chance import LastChance
 from .leases import Leases
 from .link import RETRY_DELAY, InlineLink, Link
@@ -89,6 +90,8 @@ class Dispatcher:
         self.progress = ProgressRelay(self.link, self.bus, self.reporter, self.wake)
         self.revocations = Revocations(self.link, self.lanes, self.wake)
         self._last_chance = LastChance()
+        # Its pauses are in real time, which a virtual clock's timers do not follow.
+        self._gathering = None if self.link.inline or clock.virtual else Gathering()
         self._unsettled: list[Outcome] = []
         self._settling: deque[list[Outcome]] = deque()
         self._refusals = 0
@@ -102,13 +105,18 @@ class Dispatcher:
                 await self._wakeup.wait(self.timers.next)
             if link.collect():
                 self.answered.fire()
+                if self._gathering:
+                    self._gathering.answered()
                 # Let the tasks just woken make their next calls, so that these share one commit.
                 # trio runs a turn's tasks in any order, so it takes two turns to be sure.
                 await trio.lowlevel.cancel_shielded_checkpoint()
                 await trio.lowlevel.cancel_shielded_checkpoint()
             while self.leases.revoked:
                 self.revocations.revoke(*self.leases.revoked.popleft())
-            self.flush()
+            if self._gathers():
+                self.timers.fire()
+            else:
+                self.flush()
             if not link.ready:
                 # Whatever has asked for an exchange is in this one, or must wait for its answer.
                 self._wakeup.is_set = False
@@ -150,8 +158,18 @@ class Dispatcher:
     def expect(self, processor: str) -> None:
         """An add is about to be sent to a blocking store. Claiming in the same exchange saves a commit."""
         self._adding = True
+        if self._gathering:
+            self._gathering.own_add()
         if (lane := self.lanes.get(processor)) and not lane.hinted:
             lane.hint()
+
+    def _gathers(self) -> bool:
+        """Whether to put off the next exchange. Never while a call or a backlog waits for it."""
+        if self._gathering is None or not self.link.idle or any(lane.behind for lane in self.due):
+            return False
+        if left := self._gathering.pause():
+            self.timers.call_in(left, self.wake)
+        return left > 0
 
     def _lets_adds_pass(self) -> bool:
         """Whether to leave outcomes and claims to the next exchange, which this one's answer sets off.
@@ -229,6 +247,9 @@ class Dispatcher:
         self.changed.fire()
         if self.revocations.doubted_early:
             self.revocations.doubt_overtaken(lane, runs)
+        if self._gathering:
+            lane.behind = due_in == 0
+            self._gathering.claimed(runs, lane.behind)
         if due_in == 0:
             lane.hinted = True
         elif due_in is not None:

@@ -65,6 +65,8 @@ class Lane:
         self._pace = None if dispatcher.link.inline else Pace()
         #: The store may have work, and whether a claim is on its way there.
         self.hinted, self.claiming = True, False
+        #: Its last claim from a blocking store left work behind.
+        self.behind = False
         #: A slot is making the exchange itself, and takes what it claims straight away.
         self._refilling = False
         #: Whether the queue is running, and whether this lane has been told to end.
