@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any
 
@@ -17,6 +18,8 @@ MOST_HEADER_CHARACTERS = 65_536
 _LATEST_MOMENT = 253_402_214_400.0  # the last day of the year 9999
 _EARLIEST_MOMENT = -62_135_510_400.0
 _KNOWN = AddOptions.__optional_keys__
+# Options whose values recur from add to add, and mean the same whenever they are equal.
+_RECURRING = frozenset({"coalesce_key", "priority", "delay", "timeout", "pending"})
 
 
 def parents_in(options: Mapping[str, Any]) -> list[Any]:
@@ -29,6 +32,21 @@ def parents_in(options: Mapping[str, Any]) -> list[Any]:
 
 
 def terms_from(options: Mapping[str, Any], after: tuple[str, ...]) -> Terms:
+    if _RECURRING.issuperset(options):
+        try:
+            return _shared_terms(**options)
+        except TypeError:
+            pass  # A value that cannot be hashed gets its proper complaint below.
+    return _checked_terms(options, after)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _shared_terms(**options: Any) -> Terms:
+    """Checking options costs as much as the rest of an add."""
+    return _checked_terms(options, ())
+
+
+def _checked_terms(options: Mapping[str, Any], after: tuple[str, ...]) -> Terms:
     if not options.keys() <= _KNOWN:
         unknown = min(options.keys() - _KNOWN)
         raise TypeError(f"a job has no option {unknown!r}; {check.suggestion(unknown, [*_KNOWN, 'wait'])}")

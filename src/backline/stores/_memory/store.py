@@ -106,7 +106,8 @@ class MemoryStore(port.Store):
                 duplicates[index] = known
                 if run.terms.key is not None:
                     known.data = run.data
-                    known.terms = attrs.evolve(known.terms, headers=run.terms.headers)
+                    if known.terms.headers is not run.terms.headers:
+                        known.terms = attrs.evolve(known.terms, headers=run.terms.headers)
         if ledger.work or ledger.changed:
             self._commit()
         return duplicates
