@@ -38,19 +38,20 @@ from ._model.states import Counts, JobErrorCode, JobState
 from ._model.workers import WorkerInfo
 from ._queue import Queue, open_queue, open_reaper
 from ._services.overview import CronSchedule, QueueOverview
-from ._services.reaper import Reaper, ReaperStatistics
 
-# What a program with one queue never uses is loaded when it is first named.
+# What a program with one queue in memory never uses is loaded when it is first named.
 if _TYPE_CHECKING:
     from . import result
     from ._client import Client, ClientJob, connect
     from ._contract.asyncapi import generate_asyncapi
+    from ._services.reaper import Reaper, ReaperStatistics
     from ._services.telemetry import MetricsConfig, TelemetryConfig
     from .notify import Issue, NotifyQueue, NotifyStatistics, open_notify_queue
 else:
     _ON_DEMAND = {
         "._client": ("Client", "ClientJob", "connect"),
         "._contract.asyncapi": ("generate_asyncapi",),
+        "._services.reaper": ("Reaper", "ReaperStatistics"),
         "._services.telemetry": ("MetricsConfig", "TelemetryConfig"),
         ".notify": ("Issue", "NotifyQueue", "NotifyStatistics", "open_notify_queue"),
     }

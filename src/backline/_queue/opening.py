@@ -27,13 +27,13 @@ from .._model.options import Duration
 from .._model.policies import LeaderElection, Retention, Retry
 from .._model.run import Lease
 from .._services.presence import recheck
-from .._services.reaper import Reaper
 from ..stores import Store
 from ..stores._url import as_store
 from .queue import Queue
 from .worker import Settings, Worker
 
 if TYPE_CHECKING:
+    from .._services.reaper import Reaper
     from .._services.telemetry import MetricsConfig, TelemetryConfig
 
 LAST_WRITE_SECONDS = 5.0
@@ -111,6 +111,8 @@ async def open_reaper(
     logger: Logger | None = None,
 ) -> AsyncIterator[Reaper]:
     """Recover stalled jobs of every processor on a store. Without an election it is always active."""
+    from .._services.reaper import Reaper
+
     if store is None:
         raise TypeError(options.complaint("store", store, "give the store that the workers use"))
     if leader_election is not None:

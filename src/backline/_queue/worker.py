@@ -29,7 +29,6 @@ from .._model import options
 from .._model.errors import QueueClosedError
 from .._model.policies import LeaderElection, Retention, Retry
 from .._services.presence import RECHECK, show_presence
-from .._services.reaper import Reaper
 from .._services.retention import Pruner
 from ..events import QueueStarted, QueueStopped
 from ..stores import Store
@@ -195,6 +194,8 @@ class Worker:
                 dispatcher.background.spawn(partial(show_presence, dispatcher), "presence")
             )
         if self.settings.reaper and not dispatcher.link.inline:
+            from .._services.reaper import Reaper
+
             reaper = Reaper(dispatcher, LeaderElection(lease, lease / 3, lease / 6), min(lease, RECHECK))
             self._service_tasks.append(dispatcher.background.spawn(reaper._run, "reaper"))
         dispatcher.bus.emit(QueueStarted())
