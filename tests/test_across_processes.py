@@ -19,6 +19,25 @@ async def test_results_and_failures_come_back_by_push(fleet):
         assert "NonRetryableError" in caught.value.record.traceback
 
 
+async def test_the_end_of_a_burst_of_adds_is_not_left_waiting(store_url):
+    """A worker pauses during a burst. So many would outlast the test if each waited for the re-check."""
+    seen = []
+
+    @backline.processor
+    async def note(number):
+        seen.append(number)
+
+    async with (
+        backline.open_queue([note], store=store_url),
+        backline.open_queue(store=store_url) as producer,
+    ):
+        with trio.fail_after(PATIENCE):
+            for burst in range(PATIENCE):
+                jobs = [await producer.add("note", 30 * burst + number) for number in range(30)]
+                await jobs[-1].result()
+    assert seen == list(range(30 * PATIENCE))
+
+
 async def test_watch_follows_a_job_from_waiting_to_its_result(fleet):
     seen = []
     async with fleet.open_queue() as queue:

@@ -33,6 +33,7 @@ async def test_a_bad_option_of_open_queue(option, value):
     [
         ({"priority": 1.5}, "priority=1.5"),
         ({"priority": True}, "priority=True"),
+        ({"priority": [1]}, r"priority=\[1\]"),
         ({"priority": 2**40}, "priority="),
         ({"delay": -1}, "delay=-1"),
         ({"delay": math.inf}, "delay=inf"),
@@ -63,6 +64,14 @@ async def test_a_bad_option_of_a_job(options, message):
             with pytest.raises(BAD, match=message):
                 await add(echo, [1], **options)
         assert await queue.find() == []
+
+
+async def test_a_bad_option_is_refused_after_an_equal_good_one():
+    async with open_queue([echo]) as queue:
+        await queue.add(echo, 1, priority=1)
+        for equal in True, 1.0:
+            with pytest.raises(TypeError, match=f"priority={equal}"):
+                await queue.add(echo, 1, priority=equal)
 
 
 @pytest.mark.parametrize(

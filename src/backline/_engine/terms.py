@@ -40,7 +40,7 @@ def terms_from(options: Mapping[str, Any], after: tuple[str, ...]) -> Terms:
     return _checked_terms(options, after)
 
 
-@lru_cache(maxsize=1024, typed=True)
+@lru_cache(maxsize=64, typed=True)
 def _shared_terms(**options: Any) -> Terms:
     """Checking options costs as much as the rest of an add."""
     return _checked_terms(options, ())
