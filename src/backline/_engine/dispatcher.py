@@ -164,7 +164,9 @@ class Dispatcher:
 
     def _gathers(self) -> bool:
         """Whether to put off the next exchange. Never while a call or a backlog waits for it."""
-        if self._gathering is None or not self.link.idle or any(lane.behind for lane in self.due):
+        if self._gathering is None or not self.link.idle or self.watchers.newcomers:
+            return False
+        if any(lane.behind for lane in self.due):
             return False
         if left := self._gathering.pause():
             self.timers.call_in(left, self.wake)

@@ -25,13 +25,16 @@ class Gathering:
         self._streak = 0
         #: Exchanges to let by after the next vain pause, and those still to let by after the last.
         self._next_respite, self._respite = STREAK, 0
-        self._found_fresh = self._found_backlog = self._paused = False
+        self._found_fresh = self._found_backlog = self._found_dependent = self._paused = False
         self._until = 0.0
 
     def claimed(self, runs: Sequence[Run], more: bool) -> None:
         if more:
             self._found_backlog = True
-        elif runs and (last := runs[-1]).started_at and last.tries.number == 1 and not last.terms.after:
+        elif any(run.terms.after for run in runs):
+            # The next job of its graph waits for its outcome.
+            self._found_dependent = True
+        elif runs and (last := runs[-1]).started_at and last.tries.number == 1:
             self._found_fresh |= last.started_at - last.created_at < FRESH
 
     def own_add(self) -> None:
@@ -48,9 +51,10 @@ class Gathering:
             if self._paused:
                 self._respite = self._next_respite
                 self._next_respite = min(4 * self._respite, LONGEST_RESPITE)
-        worth_it = self._found_fresh and self._streak >= STREAK and not self._respite
+        barred = self._respite or self._found_dependent
+        worth_it = self._found_fresh and self._streak >= STREAK and not barred
         self._until = perf_counter() + PAUSE if worth_it else 0.0
-        self._found_fresh = self._found_backlog = self._paused = False
+        self._found_fresh = self._found_backlog = self._found_dependent = self._paused = False
 
     def pause(self) -> float:
         """Seconds for which to put off the next exchange."""

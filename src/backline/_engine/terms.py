@@ -32,7 +32,8 @@ def parents_in(options: Mapping[str, Any]) -> list[Any]:
 
 
 def terms_from(options: Mapping[str, Any], after: tuple[str, ...]) -> Terms:
-    if _RECURRING.issuperset(options):
+    # A subclass of str may take two keys for equal.
+    if _RECURRING.issuperset(options) and type(options.get("coalesce_key", "")) is str:
         try:
             return _shared_terms(**options)
         except TypeError:

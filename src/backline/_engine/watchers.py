@@ -28,7 +28,8 @@ class Watchers:
         self._timers = timers
         self.followers = followers
         self.stale: set[str] = set()
-        self._newcomers: dict[Follower, str] = {}
+        #: Those whose first read has not been sent.
+        self.newcomers: dict[Follower, str] = {}
 
     def follow(self, job_id: str, follower: Follower) -> None:
         if self._link.closed:
@@ -41,11 +42,11 @@ class Watchers:
         if self._link.closed:
             follower.abandon()
         else:
-            self._newcomers[follower] = job_id
+            self.newcomers[follower] = job_id
             self.stale.add(job_id)
 
     def unfollow(self, job_id: str, follower: Follower) -> None:
-        self._newcomers.pop(follower, None)
+        self.newcomers.pop(follower, None)
         group = self.followers.get(job_id, [])
         if follower in group:
             group.remove(follower)
@@ -63,7 +64,7 @@ class Watchers:
         self.stale.update(self.followers)
 
     def _admit_newcomers(self) -> None:
-        newcomers, self._newcomers = self._newcomers, {}
+        newcomers, self.newcomers = self.newcomers, {}
         for follower, job_id in newcomers.items():
             self.follow(job_id, follower)
 
