@@ -23,7 +23,7 @@ from ..stores.port import Claimed, Notice, Settled, Store
 from .bus import Bus, Logger
 from .clock import Clock, Timers
 from .directory import Directory
-from .gathering import PAUSE, Gathering
+from .gathering import Gathering
 from .last_chance import LastChance
 from .leases import Leases
 from .link import RETRY_DELAY, InlineLink, Link
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 # With this many outcomes that the store will not take, claiming more would only pile them up.
 MOST_UNSETTLED = 100
+ADDS_PASS_FOR = 0.002
 
 
 class Dispatcher:
@@ -183,7 +184,7 @@ class Dispatcher:
         now = perf_counter()
         if streak and now < self._pass_until and not self.link.idle:
             return True
-        self._pass_until = now + PAUSE
+        self._pass_until = now + ADDS_PASS_FOR
         return False
 
     @trio.lowlevel.enable_ki_protection
