@@ -10,7 +10,7 @@ from benchmarks.harness import Summary, figure
 #: For each panel, the label of each bar and the name of its row. Those with a peer are Backline's.
 Panels = Mapping[str, Mapping[str, str]]
 
-WIDTH, LABELS, BARS, LINE = 760, 190, 400, 24
+WIDTH, LABELS, BARS, LINE = 760, 205, 400, 24
 STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #24292f } .title { font-weight: 600 }
 .page { fill: #fff } .peer { fill: #afb8c1 } .ours { fill: #0969da } line { stroke: #24292f }
