@@ -23,7 +23,8 @@ async def test_the_end_of_a_burst_of_adds_is_not_left_waiting(store_url):
     """A worker pauses during a burst. So many would outlast the test if each waited for the re-check."""
     seen = []
 
-    @backline.processor
+    # With a slot for each job, no timer for giving runs back can end the pause instead.
+    @backline.processor(concurrency=30)
     async def note(number):
         seen.append(number)
 

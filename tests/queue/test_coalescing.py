@@ -39,6 +39,20 @@ async def test_versions_that_arrive_during_a_run_give_one_follow_up_with_the_las
     assert gate.started == [1, 100]
 
 
+async def test_keys_differ_by_their_text_whatever_their_class_takes_for_equal():
+    class Caseless(str):
+        def __eq__(self, other):
+            return self.lower() == other.lower()
+
+        def __hash__(self):
+            return hash(self.lower())
+
+    async with open_queue([echo]) as queue:
+        queue.stop()
+        jobs = [await queue.add(echo, key, coalesce_key=Caseless(key)) for key in "Aa"]
+        assert [job.duplicate for job in jobs] == [False, False]
+
+
 async def test_keys_and_processors_are_independent_and_a_key_can_be_used_again(store):
     gate = Gate(concurrency=2)
     async with open_queue([gate.processor, echo], store=store) as queue:
